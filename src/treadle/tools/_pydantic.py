@@ -1,0 +1,144 @@
+"""Hints that need pydantic: models, dataclasses, enums, dates, constraints and the like."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, NotRequired
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
+from typing_extensions import TypedDict
+
+from treadle.tools._conform import Misfit, Schema
+from treadle.tools._hints import REQUIRED, Field, has_pydantic_default
+from treadle.tools._outcome import describe_failure
+from treadle.tools._schema import Finish, map_subschemas
+
+_MAX_REPEATED_CHARS = 1000
+_building = threading.RLock()
+
+
+class _Untitled(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def sort(self, value: Schema, parent_key: str | None = None) -> Schema:
+        return value
+
+
+@contextmanager
+def _standard_typed_dicts() -> Iterator[None]:
+    """Let `typing.TypedDict` through on 3.11, where pydantic refuses it for want of inherited settings."""
+    if sys.version_info >= (3, 12):
+        yield
+        return
+    from pydantic._internal import _generate_schema
+
+    with _building:
+        before, _generate_schema._SUPPORTS_TYPEDDICT = _generate_schema._SUPPORTS_TYPEDDICT, True
+        try:
+            yield
+        finally:
+            _generate_schema._SUPPORTS_TYPEDDICT = before
+
+
+def adapter_for(hint: Any) -> TypeAdapter[Any]:
+    with _standard_typed_dicts():
+        return TypeAdapter(hint)
+
+
+def describe(fields: list[Field], extras: Any | None) -> tuple[Schema, Finish]:
+    """The schema of these parameters, and what builds their values. Raises `TypeError` if it has none."""
+    try:
+        adapter = _adapter(fields, extras)
+        schema = _inlined(adapter.json_schema(schema_generator=_Untitled))
+    except (PydanticUserError, NameError) as error:
+        if len(fields) + (extras is not None) > 1:
+            for field in fields:  # pydantic doesn't say which one it was
+                describe([field], None)
+        name, hint = (fields[0].name, fields[0].hint) if len(fields) == 1 else ("**kwargs", extras)
+        raise TypeError(
+            f"the hint of {name!r}, {hint!r}, has no JSON Schema ({str(error).splitlines()[0]}). Use a type "
+            "that a model can write, or hide the parameter by binding it with functools.partial"
+        ) from None
+
+    def finish(arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            # Never strict: that was seen to already, and a strict model would refuse a date in a string.
+            built: dict[str, Any] = adapter.validate_python(arguments, strict=False)
+        except ValidationError as error:
+            raise Misfit(
+                (each["loc"], f"is invalid: {_reason(each)}") for each in error.errors(include_url=False)
+            ) from None
+        except (Exception, SystemExit) as error:  # a user's validator raised something else
+            raise Misfit([(_culprit(adapter, arguments), f"is invalid: {describe_failure(error)}")]) from None
+        return built
+
+    return schema, finish
+
+
+def _reason(problem: Any) -> str:
+    cause = problem.get("ctx", {}).get("error")
+    return describe_failure(cause) if isinstance(cause, BaseException) else str(problem["msg"])
+
+
+def _culprit(adapter: TypeAdapter[Any], arguments: dict[str, Any]) -> tuple[str, ...]:
+    for name, value in arguments.items():
+        try:
+            adapter.validate_python({name: value}, strict=False)
+        except ValidationError:
+            continue
+        except (Exception, SystemExit):
+            return (name,)
+    return ()
+
+
+def _adapter(fields: list[Field], extras: Any | None) -> TypeAdapter[Any]:
+    hints: dict[str, Any] = {}
+    for field in fields:
+        if has_pydantic_default(field):
+            hints[field.name] = Annotated[field.hint, field.default]
+        else:
+            hints[field.name] = field.hint if field.default is REQUIRED else NotRequired[field.hint]
+    options = {"closed": True} if extras is None else {"extra_items": extras}
+    arguments = TypedDict("Arguments", hints, **options)  # type: ignore[misc]
+    return adapter_for(arguments)
+
+
+def _inlined(root: Schema) -> Schema:
+    """Put definitions in place, which models read better, unless recursive or large and repeated."""
+    definitions = root.pop("$defs", {})
+    uses: Counter[str] = Counter()
+    kept: dict[str, Schema] = {}
+    inlined: dict[str, Schema | None] = {}
+
+    def count(schema: Schema) -> Schema:
+        uses[schema.get("$ref", "")] += 1
+        return map_subschemas(schema, count)
+
+    def visit(schema: Schema) -> Schema:
+        schema = map_subschemas(schema, visit)
+        schema.pop("title", None)
+        schema.pop("discriminator", None)  # its mapping points at definitions, and vendors refuse it
+        name = schema.get("$ref", "").removeprefix("#/$defs/")
+        if name not in definitions:
+            return schema
+        if name not in inlined:
+            inlined[name] = None
+            body = inlined[name] = visit(definitions[name])
+            if name in kept or (uses[schema["$ref"]] > 1 and len(repr(body)) > _MAX_REPEATED_CHARS):
+                kept[name] = body
+        if (known := inlined[name]) is None or name in kept:
+            kept.setdefault(name, {})  # met inside itself: filled in when that visit ends
+            return schema
+        return known | {key: value for key, value in schema.items() if key != "$ref"}
+
+    count({**root, "$defs": definitions})
+    root = visit(root)
+    return {**root, "$defs": kept} if kept else root

@@ -1,0 +1,150 @@
+"""What a tool takes: its JSON Schema, and the way from a model's arguments to its function's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from treadle.core._errors import ConfigError
+from treadle.core._exchange import Declaration
+from treadle.tools._conform import TYPES, Conformer, Misfit, Schema
+
+Finish = Callable[[dict[str, Any]], dict[str, Any]]
+"""What follows the common check: further rules, and the building of objects. Raises `Misfit`."""
+
+_HOLD_ONE = (
+    *("items", "additionalItems", "contains", "additionalProperties", "unevaluatedProperties"),
+    *("propertyNames", "not", "if", "then", "else"),
+)
+_HOLD_LIST = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
+_HOLD_NAMED = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_SCHEMA_KEYS = (
+    *("parameters", "input_schema", "inputSchema"),
+    *("parametersJsonSchema", "parameters_json_schema"),
+)
+# Gemini's dialect writes these counts as strings, and its SDK writes all keywords in snake case.
+_COUNTS = {f"{end}{what}" for end in ("min", "max") for what in ("Items", "Length", "Properties")}
+_CAMEL_CASE = {f"{name[:3]}_{name[3:].lower()}": name for name in _COUNTS} | {
+    "any_of": "anyOf",
+    "additional_properties": "additionalProperties",
+}
+_SHAPES: dict[str, type | tuple[type, ...]] = {
+    **dict.fromkeys(_HOLD_NAMED, dict),
+    **dict.fromkeys((*_HOLD_LIST, "required", "enum"), list),
+    "items": (dict, list, bool),
+    "type": (str, list),
+    "$ref": str,
+}
+
+
+class Parameters:
+    """A schema and its checks, compiled on first use. Holds no function, so it can be cached by function."""
+
+    def __init__(self, schema: Schema, *, typed: bool, finish: Finish | None = None) -> None:
+        self.schema = schema
+        self._typed = typed
+        self._finish = finish
+        self._conformer: Conformer | None = None
+        self._declaration: Declaration | None = None
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A checked copy of the arguments. Raises `Misfit`."""
+        if self._conformer is None:
+            conformer = Conformer(self.schema, typed=self._typed)
+            if not (self._typed or conformer.complete):
+                self._finish = _full_validator(self.schema)
+            self._conformer = conformer
+        fitted: dict[str, Any] = self._conformer.check(arguments, True)
+        return fitted if self._finish is None else self._finish(fitted)
+
+    def declare(self, name: str, description: str) -> Declaration:
+        """The same object for the same words, so that a model reuses its encoded bytes across agents."""
+        known = self._declaration
+        if known is None or known.name != name or known.description != description:
+            known = self._declaration = Declaration(name, description, self.schema)
+        return known
+
+
+def _full_validator(schema: Schema) -> Finish:
+    import jsonschema_rs
+
+    validator = jsonschema_rs.validator_for(schema, validate_formats=False, offline=True, mask="the value")
+
+    def finish(arguments: dict[str, Any]) -> dict[str, Any]:
+        if validator.is_valid(arguments):
+            return arguments
+        errors = validator.iter_errors(arguments)
+        raise Misfit((error.instance_path, f"is invalid: {error.message}") for error in errors)
+
+    return finish
+
+
+def map_subschemas(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    """A copy with `change` applied to each schema directly inside, but not to data such as a default."""
+
+    def visit(child: Any) -> Any:
+        return change(child) if isinstance(child, dict) else child
+
+    changed = dict(schema)
+    for key, value in schema.items():
+        if key in _HOLD_NAMED:
+            changed[key] = {name: visit(child) for name, child in value.items()}
+        elif key in _HOLD_LIST and isinstance(value, list):
+            changed[key] = [visit(child) for child in value]
+        elif key in _HOLD_ONE:
+            changed[key] = visit(value)
+    return changed
+
+
+class Declared(NamedTuple):
+    name: str
+    description: str
+    parameters: Parameters
+
+
+def read_declaration(declaration: Any) -> Declared:
+    """Read a declaration in the form of OpenAI, Anthropic, Gemini or MCP, as a dict or an SDK's object."""
+    if hasattr(declaration, "model_dump"):
+        declaration = declaration.model_dump(mode="json", by_alias=True, exclude_none=True)
+    if isinstance(declaration, Mapping):
+        declaration = declaration.get("function", declaration)
+    if not isinstance(declaration, Mapping) or not isinstance(name := declaration.get("name"), str):
+        raise ConfigError(
+            "A tool's declaration is a dict with its `name`, `description` and `parameters`, "
+            f"not {declaration!r:.200}."
+        )
+    found = (declaration[key] for key in _SCHEMA_KEYS if declaration.get(key) is not None)
+    try:
+        # Through JSON: a copy of our own, and proof that it can be sent.
+        schema = msgspec.json.decode(msgspec.json.encode(next(found, {"properties": {}})), type=dict)
+        schema = _standard(schema)
+        if schema.setdefault("type", "object") != "object":
+            raise ValueError(f"its type is {schema['type']!r}, but arguments are an 'object'")
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"The schema of tool {name!r} is no usable JSON Schema: {error}.") from None
+    return Declared(name, declaration.get("description") or "", Parameters(schema, typed=False))
+
+
+def _standard(schema: Schema) -> Schema:
+    """The schema in JSON Schema's own spelling, where it came in OpenAPI's or Gemini's."""
+    schema = {_CAMEL_CASE.get(key, key): value for key, value in schema.items()}
+    for key, value in schema.items():
+        if not isinstance(value, _SHAPES.get(key, object)):
+            raise ValueError(f"`{key}` can't be {value!r:.80}")
+        if key in _COUNTS:
+            schema[key] = int(schema[key])
+    if not schema.get("$ref", "#").startswith("#"):
+        raise ValueError(f"{schema['$ref']!r} is never fetched, so put that schema under `$defs`")
+    nullable = schema.pop("nullable", False)
+    if "type" in schema:
+        given = schema["type"]
+        kinds = [str(kind).lower() for kind in (given if isinstance(given, list) else [given])]
+        if not kinds or not set(kinds) <= set(TYPES):
+            raise ValueError(f"the type {given!r} is none of {', '.join(TYPES)}")
+        kinds += ["null"] if nullable and "null" not in kinds else []
+        schema["type"] = kinds if isinstance(given, list) or len(kinds) > 1 else kinds[0]
+    if nullable and None not in schema.get("enum", [None]):
+        schema["enum"].append(None)
+    return map_subschemas(schema, _standard)

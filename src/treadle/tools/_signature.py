@@ -1,0 +1,215 @@
+"""Reading a function: which parameters the model fills in, what they are, and how to call it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from inspect import Parameter
+from types import FunctionType, MethodType, SimpleNamespace, UnionType
+from typing import Annotated, Any, NamedTuple, Optional, Union, get_args, get_origin, get_type_hints
+from weakref import WeakKeyDictionary
+
+from treadle.core._errors import ConfigError
+from treadle.tools._context import Context
+from treadle.tools._hints import REQUIRED, Field, parameters_from
+from treadle.tools._schema import Parameters
+
+_DOCUMENTS_PARAMETERS = r"(?m)^(?:[:@](?:param|arg)|(?:Args|Arguments|Parameters|Params):?$)"
+
+
+class Signature(NamedTuple):
+    """`positional` holds the defaults of positional-only parameters. `reserved` names are not the model's."""
+
+    description: str
+    parameters: Parameters
+    contexts: tuple[str, ...] = ()
+    positional: tuple[tuple[str, Any], ...] = ()
+    reserved: frozenset[str] = frozenset()
+    needs_instance: bool = False
+
+
+_known: WeakKeyDictionary[Any, dict[Any, Signature]] = WeakKeyDictionary()
+
+
+def layers(function: Any) -> list[Any]:
+    """The callable, then each one inside it: through partials, bound methods and decorators."""
+    found = [function]
+    while len(found) < 100:  # a proxy may have every attribute
+        if isinstance(function, functools.partial):
+            function = function.func
+        elif isinstance(function, MethodType):
+            function = function.__func__
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        elif not isinstance(function, type) and isinstance(type(function).__call__, FunctionType):
+            function = MethodType(type(function).__call__, function)
+        else:
+            break
+        found.append(function)
+    return found
+
+
+def signature_of(chain: list[Any], name: str) -> Signature:
+    """Read the callable whose `layers` these are, once for each function and way of binding it."""
+    core = chain[-1]
+    if not isinstance(core, FunctionType):
+        return _read(chain, name)
+    binding = tuple(
+        (len(layer.args), *layer.keywords)
+        if isinstance(layer, functools.partial)
+        else (type(layer) is MethodType, layer.__doc__, id(getattr(layer, "__signature__", None)))
+        for layer in chain
+    )
+    by_binding = _known.setdefault(core, {})
+    if binding not in by_binding:
+        by_binding[binding] = _read(chain, name)
+    return by_binding[binding]
+
+
+def declared_signature(description: str, parameters: Parameters, function: Any) -> Signature:
+    """For a function whose schema is given: only its context and what is bound are read from it."""
+    chain = layers(function)
+    bound = _bound_names(chain)
+    contexts = []
+    annotations = getattr(chain[-1], "__annotations__", {})
+    for name, hint in annotations.items():
+        if "Context" in str(hint) and name != "return" and name not in bound:
+            with suppress(TypeError):
+                parameter = Parameter(name, Parameter.KEYWORD_ONLY, annotation=hint)
+                contexts += [name] if _is_context(_hint(parameter, chain[-1])) else []
+    reserved = frozenset([*bound, *contexts])
+    if hidden := reserved & parameters.schema.get("properties", {}).keys():
+        schema = dict(parameters.schema)
+        schema["properties"] = {key: each for key, each in schema["properties"].items() if key not in hidden}
+        schema["required"] = [key for key in schema.get("required", ()) if key not in hidden]
+        parameters = Parameters(schema, typed=False)
+    return Signature(description, parameters, tuple(contexts), reserved=reserved)
+
+
+def _bound_names(chain: list[Any]) -> set[str]:
+    return {key for layer in chain if isinstance(layer, functools.partial) for key in layer.keywords}
+
+
+def _read(chain: list[Any], name: str) -> Signature:
+    try:
+        return _read_parameters(chain)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{name!r} can't be a tool: {error}.") from None
+
+
+def _read_parameters(chain: list[Any]) -> Signature:
+    bound = _bound_names(chain)
+    own = [each for each in inspect.signature(chain[0]).parameters.values() if each.name not in bound]
+    needs_instance = bool(own) and own[0].name in ("self", "cls") and own[0].kind < Parameter.VAR_POSITIONAL
+    description, notes = _read_docstring(_docstring(chain))
+    fields, contexts, positional, extras = [], [], [], None
+    for parameter in own[needs_instance:]:
+        if parameter.kind is Parameter.VAR_POSITIONAL:
+            raise TypeError(
+                f"a model passes arguments by name, so it can't fill *{parameter.name}. "
+                "Take a list instead or, in a decorator, use functools.wraps"
+            )
+        hint = _hint(parameter, chain[-1])
+        default = REQUIRED if parameter.default is Parameter.empty else parameter.default
+        if parameter.kind is Parameter.POSITIONAL_ONLY:
+            positional.append((parameter.name, default))
+        if parameter.kind is Parameter.VAR_KEYWORD:
+            extras = hint
+        elif _is_context(hint):
+            contexts.append(parameter.name)
+        else:
+            fields.append(Field(parameter.name, hint, default, notes.get(parameter.name, "")))
+    reserved = set()
+    if extras is not None:  # **kwargs must not be a way round what was bound
+        reserved = {*bound, *inspect.signature(chain[-1]).parameters} - {field.name for field in fields}
+        reserved -= {each.name for each in own if each.kind is Parameter.VAR_KEYWORD}
+    parameters = parameters_from(fields, extras)
+    return Signature(
+        description, parameters, tuple(contexts), tuple(positional), frozenset(reserved), needs_instance
+    )
+
+
+def _hint(parameter: Parameter, function: Any) -> Any:
+    hint = parameter.annotation
+    if hint is Parameter.empty:
+        return Any
+    try:
+        # The type of a context's deps is often imported only for type checkers, and we have no use for it.
+        if isinstance(hint, str) and (generic := re.match(r"([\w.]*Context)\[", hint)):
+            hint = Context if resolve(generic[1], function) is Context else hint
+        hint = resolve(hint, function)
+    except Exception as error:
+        raise TypeError(
+            f"the hint of {parameter.name!r}, {hint!r}, can't be resolved ({error}). "
+            "Define or import that name before the tool, and outside `if TYPE_CHECKING`"
+        ) from None
+    if parameter.default is not None or hint is Any:
+        return hint
+    if get_origin(hint) is Annotated:
+        return Annotated[Optional[hint.__origin__], *hint.__metadata__]  # noqa: UP045
+    return Optional[hint]  # noqa: UP045
+
+
+def resolve(hint: Any, function: Callable[..., Any]) -> Any:
+    """The hint with its strings evaluated, in the scope where the function was defined."""
+    if type(hint) is type:
+        return hint
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    names = getattr(function, "__globals__", None) or getattr(module, "__dict__", {})
+    holder = SimpleNamespace(__annotations__={"hint": hint})
+    try:
+        return get_type_hints(holder, names, {}, include_extras=True)["hint"]
+    except NameError:
+        local = {name: value for scope in _enclosing_scopes(function) for name, value in scope.items()}
+        return get_type_hints(holder, names, local, include_extras=True)["hint"]
+
+
+def _enclosing_scopes(function: Callable[..., Any]) -> Iterator[dict[str, Any]]:
+    """The variables of the functions and class bodies around a definition that are still running."""
+    frames, frame = [], inspect.currentframe()
+    while frame is not None:
+        around = function.__qualname__.startswith(frame.f_code.co_qualname + ".")
+        if around and frame.f_globals.get("__name__") == function.__module__:
+            frames.append(frame)
+        frame = frame.f_back
+    return (frame.f_locals for frame in reversed(frames))
+
+
+def _is_context(hint: Any) -> bool:
+    origin = get_origin(hint) or hint
+    if origin is Annotated or origin is Union or origin is UnionType:
+        return any(map(_is_context, get_args(hint)))
+    return origin is Context
+
+
+def _docstring(chain: list[Any]) -> str:
+    for layer in chain:
+        inherited = isinstance(layer, functools.partial) and "__doc__" not in vars(layer)
+        if not inherited and (text := inspect.getdoc(layer)):
+            return text
+    return ""
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """The description of the tool, and those of its parameters."""
+    if not re.search(_DOCUMENTS_PARAMETERS, text):
+        return text, {}
+    import docstring_parser
+
+    parsed = docstring_parser.parse("\n" + text)
+    notes = {each.arg_name: " ".join((each.description or "").split()) for each in parsed.params}
+    if not notes:
+        return text, {}
+    return _without_parameters(text), notes
+
+
+def _without_parameters(text: str) -> str:
+    """Cut from the text, not rebuilt from its parse, which drops the sections that it doesn't know."""
+    google = r"^(?:Args|Arguments|Parameters|Params):\n(?:[ \t].*\n|\n)*"
+    numpy = r"^Parameters\n-+\n(?:(?!.*\n-{3,}\n).*\n)*"
+    sphinx = r"^[:@](?:param|arg|type)\w* .*\n(?:[ \t].*\n)*"
+    return re.sub(f"(?m){google}|{numpy}|{sphinx}", "", text + "\n").strip()
