@@ -25,23 +25,23 @@ def open_journal(where: str | os.PathLike[str]) -> Journal:
     if not isinstance(place, str):
         raise ConfigError(f"A journal can't be of type {type(place).__name__}. {_WHAT_WORKS}")
     if place.startswith(("postgresql://", "postgres://")):
-        return _shared.get(place) or _shared.setdefault(place, _postgres(place))
+        return _shared.get(place) or _shared.setdefault(place, _open_postgres(place))
     # A Path turns "://" into ":/". Only the scheme is quoted, since the rest may hold a password.
     if scheme := re.match(r"\s*([\w+]{2,}):/", place):
         raise ConfigError(f"This journal is a {scheme[1]!r} URL in a form that can't be used. {_WHAT_WORKS}")
     if place in ("", ":memory:") or "\0" in place:
         raise ConfigError(f"The journal {place!r} names no file. {_WHAT_WORKS} To keep none, leave it out.")
     path = os.path.realpath(os.path.expanduser(place))
-    return _shared.get(path) or _shared.setdefault(path, _sqlite(path))
+    return _shared.get(path) or _shared.setdefault(path, _open_sqlite(path))
 
 
-def _sqlite(path: str) -> Journal:
+def _open_sqlite(path: str) -> Journal:
     from treadle.journal._sqlite import SQLiteJournal
 
     return SQLiteJournal(path)
 
 
-def _postgres(url: str) -> Journal:
+def _open_postgres(url: str) -> Journal:
     try:
         from treadle.journal._postgres import PostgresJournal
     except ImportError as error:
