@@ -6,10 +6,8 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
-import msgspec
-
 from treadle.tools._conform import Schema
-from treadle.tools._outcome import render
+from treadle.tools._outcome import as_json
 from treadle.tools._schema import Parameters
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
@@ -56,7 +54,7 @@ def _annotate(schema: Schema, field: Field) -> None:
         schema["description"] = description
     # Any other default may be a sentinel, or an object that the model has no business seeing.
     if isinstance(field.default, str | int | float | Enum):
-        schema["default"] = msgspec.json.decode(render([field.default]).text)[0]
+        schema["default"] = as_json(field.default)
 
 
 def _plain_object(fields: list[Field], extras: Any | None) -> Schema:

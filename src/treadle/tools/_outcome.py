@@ -42,6 +42,8 @@ def render(value: object) -> Rendered:
     """Turn any value into valid Unicode: a string as it is, and the rest as strict JSON. Never raises."""
     if isinstance(value, str):
         return Rendered(clean_text(str.__str__(value)))
+    if isinstance(value, Rendered):  # by an isolated tool's process
+        return value
     simplifier = _Simplifier(trusted=(str, int))
     plain = simplifier.simplify(value)
     images = tuple(simplifier.images)
@@ -52,6 +54,12 @@ def render(value: object) -> Rendered:
     except ValueError:  # a lone surrogate or a huge integer: too rare to look for on the first pass
         text = msgspec.json.encode(_Simplifier().simplify(plain))
     return Rendered(text.decode(), images, True)
+
+
+def as_json(value: object) -> Any:
+    """The value as the model would read it, in JSON's types."""
+    text, _, is_json = render(value)
+    return msgspec.json.decode(text) if is_json else text
 
 
 def drain(items: Iterable[Any]) -> list[Any]:

@@ -18,7 +18,7 @@ from treadle.core._exchange import Declaration
 from treadle.core._messages import clean_text
 from treadle.tools._conform import Misfit
 from treadle.tools._context import Context
-from treadle.tools._outcome import MAX_ITEMS, ToolError, describe_failure, drain
+from treadle.tools._outcome import MAX_ITEMS, ToolError, as_json, describe_failure, drain
 from treadle.tools._schema import read_declaration
 from treadle.tools._signature import Signature, declared_signature, layers, resolve, signature_of
 
@@ -61,7 +61,14 @@ class Tool(Generic[P, R]):
     _options: Options
     _declared: Signature | None
 
-    def __init__(self, function: Callable[P, R], options: Options, declared: Signature | None = None) -> None:
+    def __init__(
+        self,
+        function: Callable[P, R],
+        options: Options,
+        declared: Signature | None = None,
+        *,
+        binding: bool = False,
+    ) -> None:
         if not callable(function):
             raise ConfigError(f"A tool is made from a function, not {function!r:.80}. Name it with name=.")
         _check(options)
@@ -95,7 +102,7 @@ class Tool(Generic[P, R]):
         self.__name__ = self.name
         self.__doc__ = chain[-1].__doc__
         self.__module__ = getattr(chain[-1], "__module__", None) or __name__
-        if self.isolate:
+        if self.isolate and not binding:
             from treadle.tools._isolate import check_portable
 
             check_portable(function, self.name)
@@ -135,14 +142,10 @@ class Tool(Generic[P, R]):
         function: Any = self.__wrapped__
         if instance is None or not self._signature.needs_instance:
             return self
-        return Tool(MethodType(function, instance), self._options)
+        return Tool(MethodType(function, instance), self._options, binding=True)
 
     def __repr__(self) -> str:
         return f"Tool({self.name!r}, effect={self.effect!r})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another process gets the function alone, as when an isolated tool calls a second one."""
-        return functools.partial, (self.__wrapped__,)
 
     def same_as(self, other: Tool[..., Any]) -> bool:
         """Whether both stand for one function with the same options."""
@@ -180,22 +183,34 @@ class Tool(Generic[P, R]):
             validated = validated | dict.fromkeys(signature.contexts, context)
             args = [validated.pop(name, default) for name, default in signature.positional]
         if self.isolate:
-            from treadle.tools._isolate import run_isolated
-
-            return run_isolated(self.__wrapped__, args, validated)
+            return self._invoke_isolated(args, validated)
         return call_through(self.__wrapped__, args, validated)
+
+    async def _invoke_isolated(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        from treadle.tools._isolate import run_isolated
+
+        rendered = await run_isolated(self.__wrapped__, args, kwargs)
+        if rendered.images:
+            return rendered
+        if self.final and rendered.is_json:
+            return self.restore(rendered.text)
+        return as_json(rendered)
+
+    def return_hint(self) -> Any:
+        """Resolved only now, since most tools' is never needed. Raises whatever evaluating it does."""
+        hint = inspect.signature(self.__wrapped__).return_annotation
+        return Any if hint is inspect.Signature.empty else resolve(hint, layers(self.__wrapped__)[-1])
 
     def restore(self, json_text: str) -> Any:
         """A stored result as the type that the function says it returns, or else as plain JSON."""
         plain = msgspec.json.decode(json_text)
         try:
-            hint = inspect.signature(self.__wrapped__).return_annotation
-            if hint is inspect.Signature.empty or hint is type(plain):
+            hint = self.return_hint()
+            if hint is Any or hint is type(plain):
                 return plain
             from treadle.tools._pydantic import adapter_for
 
-            adapter = adapter_for(resolve(hint, layers(self.__wrapped__)[-1]))
-            return adapter.validate_json(json_text, strict=False, by_name=True)
+            return adapter_for(hint).validate_json(json_text, strict=False, by_name=True)
         except Exception:  # the code may have changed since the result was stored
             return plain
 

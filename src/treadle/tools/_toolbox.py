@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from treadle.core._errors import ConfigError
@@ -49,9 +49,10 @@ def flatten(items: Any) -> Iterator[Any]:
         raise ConfigError(f"{items!r:.80} is no tool. Pass a function, a Tool, a set of tools or a list.")
 
 
-def collect(items: Any) -> dict[str, AnyTool]:
-    """Every tool in the items, by declared name."""
-    return _settle_names(_members(flatten(items)))[0]
+def collect(items: Any) -> dict[AnyTool, Toolset | None]:
+    """Every tool in the items, under a name of its own, with the toolset that it came from."""
+    members = _members(flatten(items))
+    return {tool: owner for tool, (_, owner) in zip(_settle_names(members), members, strict=True)}
 
 
 def _members(items: Iterable[Any]) -> list[tuple[AnyTool, Toolset | None]]:
@@ -66,8 +67,8 @@ def _members(items: Iterable[Any]) -> list[tuple[AnyTool, Toolset | None]]:
     return members
 
 
-def _settle_names(members: list[tuple[AnyTool, Toolset | None]]) -> tuple[dict[str, AnyTool], list[AnyTool]]:
-    """The tools by name, and what each member became. All sides of a clash give way if they can."""
+def _settle_names(members: list[tuple[AnyTool, Toolset | None]]) -> list[AnyTool]:
+    """What each member becomes, so that a name means one tool. All sides of a clash give way if they can."""
     first: dict[str, AnyTool] = {}
     clashes = {
         tool.name
@@ -83,10 +84,10 @@ def _settle_names(members: list[tuple[AnyTool, Toolset | None]]) -> tuple[dict[s
         if kept is not tool and not kept.same_as(tool):
             raise ConfigError(f"Two tools are named {tool.name!r}. Rename one with tool(fn, name=...).")
         settled.append(kept)
-    return tools, settled
+    return settled
 
 
-def distinct_names(names: Iterable[str], legalise: Any) -> dict[str, str]:
+def distinct_names(names: Iterable[str], legalise: Callable[[str], str]) -> dict[str, str]:
     """A distinct legal form of each name. A legal name keeps itself, and their order makes no difference."""
     forms = {name: legalise(name) for name in names}
     taken = {name for name, form in forms.items() if name == form}
@@ -117,7 +118,8 @@ class Toolbox:
         if self.catalogs:
             items.append(self.catalogs[0].finder(self))
         members = _members(items)
-        by_name, settled = _settle_names(members)
+        settled = _settle_names(members)
+        by_name = {tool.name: tool for tool in settled}
         self.tools = tuple(by_name.values())
         self._wire_names = distinct_names(by_name, _wire_form)
         self._by_name = by_name | {self._wire_names[name]: tool for name, tool in by_name.items()}
@@ -138,12 +140,12 @@ class Toolbox:
 
     def best_matches(self, prompt: str) -> list[AnyTool]:
         """What the catalogs offer at the start of a run, leaving out what is always declared."""
-        found = self.own(tool for catalog in self.catalogs for tool in catalog.best_matches(prompt))
-        return [tool for tool in found if self.declaration(tool) not in self.declarations]
+        return [tool for tool in self.search(prompt) if self.declaration(tool) not in self.declarations]
 
-    def own(self, members: Iterable[AnyTool]) -> list[AnyTool]:
-        """A catalog's members as this toolbox knows them: once each, and renamed where names clashed."""
-        return list(dict.fromkeys(self._settled[member] for member in members))
+    def search(self, query: str) -> list[AnyTool]:
+        """Each catalog's best matches as this toolbox knows them: renamed, where names clashed."""
+        found = (member for catalog in self.catalogs for member in catalog.best_matches(query))
+        return list(dict.fromkeys(self._settled[member] for member in found))
 
     def unknown_tool_message(self, name: str, offered: Iterable[str] = ()) -> str:
         """`offered` names the catalogs' tools that the model has been told of."""
