@@ -26,9 +26,9 @@ _COMMIT_BYTES = 2 * 4096  # even the smallest commit logs a page of the table an
 _SCHEMA = (
     """CREATE TABLE events (
     position INTEGER PRIMARY KEY,
-    run_id TEXT NOT NULL,
-    seq INTEGER NOT NULL,
-    event TEXT NOT NULL,
+    run_id TEXT,
+    seq INTEGER,
+    event TEXT,
     UNIQUE (run_id, seq)
 )""",
     "CREATE INDEX runs ON events (position) WHERE seq = 0",
@@ -44,6 +44,11 @@ _SETTINGS = f"""
     PRAGMA journal_size_limit = {2 * _CHECKPOINT_BYTES};
 """
 _INSERT = "INSERT INTO events (run_id, seq, event) VALUES (?, ?, CAST(? AS TEXT))"
+_WORTH_REBUILDING = """
+    SELECT count(*) > 0 AND (
+        (SELECT * FROM pragma_page_count) < 256 OR 2 * count(*) > (SELECT count(*) FROM events)
+    ) FROM events WHERE run_id IS NULL
+"""
 _TOUCH = f"PRAGMA application_id = {APPLICATION_ID}"  # a commit that changes nothing
 
 
@@ -56,6 +61,7 @@ class SQLiteFile:
         self._in_use = in_use
         self._identity = os.stat(path)
         self._logged_bytes = os.stat(f"{path}-wal").st_size
+        self._must_vacuum = False
         self.locks = RunLocks.open(f"{path}-lock", like=self._identity)
         # The commit that begins a write-ahead log syncs its header, without which a power cut could
         # corrupt the file. Later ones sync nothing unless asked to.
@@ -141,12 +147,24 @@ class SQLiteFile:
             self._connection.execute("PRAGMA synchronous = NORMAL")
 
     def delete(self, run_id: str) -> bool:
-        return self._connection.execute("DELETE FROM events WHERE run_id = ?", (run_id,)).rowcount > 0
+        """Blank a run's rows in place.
+
+        Removing them would shift other runs' rows between pages, and that leaves stray copies which not
+        even `secure_delete` would find when those runs' turn came.
+        """
+        blank = "UPDATE events SET run_id = NULL, seq = NULL, event = NULL WHERE run_id = ?"
+        return self._connection.execute(blank, (run_id,)).rowcount > 0
 
     def erase_deleted(self) -> None:
-        """Empty the write-ahead log, which still holds the pages as they were before a delete."""
+        """Rebuild the file if it is small or half blank, and empty the log of its pages as they were."""
+        if self._connection.execute(_WORTH_REBUILDING).fetchone()[0]:
+            self._connection.execute("DELETE FROM events WHERE run_id IS NULL")
+            self._must_vacuum = True
+        if self._must_vacuum:
+            self._connection.execute("VACUUM")
+            self._must_vacuum = False
         if not self._checkpoint("TRUNCATE"):
-            raise BlockingIOError
+            raise BlockingIOError("its write-ahead log is in use")
 
     @property
     def needs_checkpoint(self) -> bool:
@@ -230,4 +248,4 @@ def explain(error: sqlite3.Error | OSError, path: str) -> JournalError:
         advice = "The file or its folder is read-only or closed to this user. Allow writing, or name another."
     else:
         advice = "Mend that, or name another file."
-    return JournalError(f"The journal {path} can't be used ({str(error) or 'it is busy'}). {advice}")
+    return JournalError(f"The journal {path} can't be used ({error}). {advice}")
