@@ -74,14 +74,11 @@ def listed_cost(model_name: str, tokens: Tokens, at: float) -> float | None:
 
 @lru_cache(maxsize=1024)
 def listed_price(model_name: str) -> Price | None:
-    """The worst case: each rate at its dearest, over all tiers, dates and times of day."""
+    """The worst case: each rate at its dearest, over all tiers and times of day, from today on."""
     listing = _listing(model_name)
     if listing is None:
         return None
-    periods = (
-        [each.prices for each in listing.prices] if isinstance(listing.prices, list) else [listing.prices]
-    )
-    prices = [price for period in periods for size in (0, 2**62) if (price := _price(period, size))]
+    prices = [price for period in _periods(listing) for size in (0, 2**62) if (price := _price(period, size))]
     if not prices:
         return None
     return Price(
@@ -95,6 +92,22 @@ def listed_price(model_name: str) -> Price | None:
 def listed_context_tokens(model_name: str) -> int | None:
     listing = _listing(model_name)
     return None if listing is None else listing.context_window
+
+
+def _periods(listing: ModelInfo) -> list[ModelPrice]:
+    """The sets of rates that a later one has not yet replaced."""
+    if not isinstance(listing.prices, list):
+        return [listing.prices]
+    periods: list[ModelPrice] = []
+    for each in listing.prices:
+        if (
+            each.constraint
+            and hasattr(each.constraint, "start_date")
+            and each.constraint.active(datetime.now(UTC))
+        ):
+            periods.clear()
+        periods.append(each.prices)
+    return periods
 
 
 def _price(listed: ModelPrice, input_tokens: int) -> Price | None:

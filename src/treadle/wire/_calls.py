@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import re
+from base64 import b64encode
 from typing import Any
 
 from treadle.core._messages import Call, clean_text
@@ -14,6 +15,8 @@ from treadle.wire._json import RepeatedKeys, parse_exactly
 MAX_NESTING = 64
 MAX_QUOTED_CHARS = 2000
 
+# In place of a signature, this tells Gemini that a call is another model's.
+UNSIGNED = b64encode(b"skip_thought_signature_validator").decode()
 PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 _SURROGATE = re.compile("[\ud800-\udfff]")

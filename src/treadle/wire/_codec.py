@@ -18,7 +18,7 @@ from msgspec import Struct
 from treadle.core._errors import ConfigError
 from treadle.core._exchange import Declaration, Request
 from treadle.core._messages import Assistant, Image, Message, Results, User
-from treadle.wire._calls import PORTABLE_ID, legal_id
+from treadle.wire._calls import PORTABLE_ID
 from treadle.wire._json import Json, encode, members, storable
 from treadle.wire._reader import Reader
 
@@ -30,14 +30,8 @@ _CAP_FIELDS = (
 )
 _CANDIDATE_FIELDS = ("n", "best_of", "candidateCount")
 _OWN_FIELDS = {
-    "model",
-    "messages",
-    "input",
-    "contents",
-    "stream",
-    "system",
-    "instructions",
-    "systemInstruction",
+    *("model", "messages", "input", "contents", "stream"),
+    *("system", "instructions", "systemInstruction", "system_instruction"),
 }
 _TAIL_BYTES = 320  # room for the tool choice, the cap and the stream's options
 _GO_ON = User(("Continue.",))
@@ -71,6 +65,8 @@ class Codec(ABC):
 
     READER: ClassVar[type[Reader]]
     DEFAULTS: ClassVar[Json] = {}
+    USER_OPENS: ClassVar[bool] = False  # the vendor refuses a conversation that the model opens
+    PAUSES: ClassVar[bool] = False  # the vendor may pause a turn, and wants it back as the last message
     legal_ids: re.Pattern[str] = PORTABLE_ID
 
     def __init__(
@@ -80,7 +76,7 @@ class Codec(ABC):
         self.origin = origin
         self.dialect = dialect
         self._settings = self._adopt({**self.DEFAULTS, **_checked(settings)})
-        self._server_tools = [encode(tool) for tool in self._settings.pop("tools", ())]
+        self._server_tools = [encode(tool) for tool in self._settings.pop("tools", None) or ()]
         self.cap_field, set_cap = self._take_cap()
         self.cap = cap or set_cap
         self._tail_size = len(encode(self._settings)) + _TAIL_BYTES
@@ -107,7 +103,7 @@ class Codec(ABC):
     def _user(self, parts: Sequence[str | Image], before: Message | None) -> list[Json]: ...
 
     @abstractmethod
-    def _assistant(self, message: Assistant, echo: Any, before: Message | None) -> list[Json]: ...
+    def _assistant(self, message: Assistant, echo: Any) -> list[Json]: ...
 
     @abstractmethod
     def _results(self, message: Results, before: Message | None) -> list[Json]: ...
@@ -142,11 +138,13 @@ class Codec(ABC):
             tail = self._encoded_tail(request, stream, cap)
         return b"".join((prepared.head, *prepared.pieces, self._ending(prepared), tail))
 
+    def _awaits_user(self, message: Message) -> bool:
+        """Only the vendor that paused a turn can pick it up. Any other needs the user to speak next."""
+        return isinstance(message, Assistant) and not (self.PAUSES and self._echo(message))
+
     def _ending(self, prepared: Prepared) -> bytes:
-        """Only the vendor that paused a turn can pick it up. Any other needs the user to speak last."""
         messages = prepared.request.messages
-        last = messages[-1] if messages else None
-        if last is not None and (not isinstance(last, Assistant) or self._echo(last)):
+        if messages and not self._awaits_user(messages[-1]):
             return b""
         return self._piece((*messages[-2:], _GO_ON), len(messages[-2:]), first=not prepared.pieces_size)
 
@@ -159,7 +157,9 @@ class Codec(ABC):
         if isinstance(message, Results):
             items = self._results(message, before)
         elif isinstance(message, Assistant):
-            items = self._assistant(message, self._echo(message), before)
+            items = self._assistant(message, self._echo(message))
+            if items and (self.USER_OPENS if before is None else self._awaits_user(before)):
+                items = self._user(_GO_ON.parts, None) + items
         else:
             parts = [part for part in message.parts if not isinstance(part, str) or part.strip()]
             items = self._user(parts or [EMPTY], before)
@@ -170,10 +170,6 @@ class Codec(ABC):
     def _echo(self, message: Message | None) -> Any:
         native = message.native if isinstance(message, Assistant) else None
         return native.data if native is not None and native.origin == self.origin else None
-
-    def _call_id(self, call_id: str, turn: Message | None) -> str:
-        """An id that this vendor issued goes back as it is, since some carry signatures."""
-        return call_id if call_id and self._echo(turn) else legal_id(call_id, self.legal_ids)
 
     def _cached_head(self, request: Request) -> bytes:
         last = self._last_head

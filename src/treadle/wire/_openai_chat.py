@@ -8,15 +8,13 @@ from typing import Any, ClassVar
 
 from treadle.core._exchange import Declaration, ReasoningDelta, Reply, Stop, TextDelta, Tokens
 from treadle.core._messages import Assistant, Image, Message, Results
-from treadle.wire._calls import PORTABLE_ID, legal_id, legal_name
+from treadle.wire._calls import PORTABLE_ID, UNSIGNED, legal_id, legal_name
 from treadle.wire._codec import Codec, data_url, fit_thinking, images_as_prompt
 from treadle.wire._failures import failure
 from treadle.wire._fragments import Assembler
 from treadle.wire._json import Json, encode
 from treadle.wire._reader import Reader, count
 from treadle.wire._schemas import portable_schema
-
-UNSIGNED = "c2tpcF90aG91Z2h0X3NpZ25hdHVyZV92YWxpZGF0b3I="  # tells Gemini that a call is another model's
 
 _ECHOED_PREFIXES = ("reasoning", "thinking", "thought", "encrypted", "extra_content")
 _REASONING_TEXT = ("reasoning_content", "reasoning", "reasoning_text")
@@ -226,7 +224,7 @@ class ChatCodec(Codec):
             return [{"role": "assistant", "content": "OK"}, turn]
         return [turn]
 
-    def _assistant(self, message: Assistant, echo: Any, before: Message | None) -> list[Json]:
+    def _assistant(self, message: Assistant, echo: Any) -> list[Json]:
         has_text = bool(message.text.strip())
         if not has_text and not message.calls:
             return []
@@ -263,6 +261,7 @@ class ChatCodec(Codec):
         return turns + self._user(images, message) if images else turns
 
     def _call_id(self, call_id: str, turn: Message | None) -> str:
+        """An id that this vendor issued goes back as it is, since some carry signatures."""
         echo = self._echo(turn)
         return call_id if call_id and echo and "tool_calls" in echo else legal_id(call_id, self.legal_ids)
 
