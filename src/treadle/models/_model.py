@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 from collections.abc import Callable, Mapping
 from importlib import import_module
@@ -119,10 +118,11 @@ class Model:
     async def _send_local(
         self, prepared: Prepared, cap: int | None, on_deltas: Callable[[list[Delta]], None] | None
     ) -> Reply:
-        try:
-            from treadle.models import _local
+        from treadle.models import _local
 
-            server = await asyncio.to_thread(_local.ensure_server, self.name)
+        _, spec = split_name(self.name)
+        try:
+            server = await _local.wait_for_server(spec)
         except (TreadleError, OSError) as error:
             raise Fault(str(error), "fatal") from error
         endpoint = self._connect(parse_address(server.base_url), server.api_key)
@@ -130,7 +130,7 @@ class Model:
         async def send(request: Request) -> Reply:
             return await endpoint.send(self.prepare(request, prepared), cap, on_deltas)
 
-        return await _local.send_local(self.name, prepared.request, send)
+        return await _local.send_local(spec, prepared.request, send)
 
     def _connect(self, address: Address, key: str) -> Endpoint:
         from treadle.models._http import Endpoint  # aiohttp is most of the cost of starting up
