@@ -18,6 +18,7 @@ Ending = Literal["done", "paused", "limit", "truncated", "refused", "cancelled",
 Status = Literal[Ending, "running", "interrupted"]
 
 WRITES = ("write", "destructive")
+FINAL = ("done", "refused", "abandoned")
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -40,12 +41,16 @@ class History(Struct, frozen=True, omit_defaults=True):
 
 
 class Plan(Struct, frozen=True, omit_defaults=True):
-    """How a call is to be treated, as the agent saw it on arrival. With a `fault` it never runs."""
+    """How a call is to be treated, as the agent saw it on arrival.
+
+    With a `fault` it never runs. One that `is_answer` only hands over a typed output.
+    """
 
     tool: str
     effect: Effect = "read"
     parallel: bool = False
     final: bool = False
+    is_answer: bool = False
     fault: str = ""
 
 
@@ -54,7 +59,7 @@ class _Event(Struct, kw_only=True, omit_defaults=True, tag=True, tag_field="type
 
 
 class Created(_Event):
-    """The first event. `nonce` makes idempotency keys and pause ids unique. `labels` are the creator's own."""
+    """The first event. `nonce` makes idempotency keys and pause ids unique. `labels` are the creator's."""
 
     prompt: User
     nonce: str
@@ -71,7 +76,6 @@ class Opened(_Event):
 
     instructions: str | None = None
     has_deps: bool = False
-    typed_output: bool = False
 
 
 class Reserved(_Event):
@@ -99,14 +103,20 @@ class Attempted(_Event):
 
 
 class Replied(_Event):
-    """The reply that the run goes on from, with a plan for each call. `capped_by` names a lowering budget."""
+    """The reply that the run goes on from, with a plan for each call.
+
+    `answer` is the JSON of a valid typed output in it. `capped_by` is the budget that lowered its output
+    cap. `sent` is false where middleware made it up.
+    """
 
     message: Assistant
     stop: Stop
     plans: tuple[Plan, ...] = ()
     detail: str = ""
     feedback: str = ""
-    capped_by: str = ""
+    answer: str | None = None
+    capped_by: Stopped | None = None
+    sent: bool = True
 
 
 class Replanned(_Event):
@@ -123,6 +133,12 @@ class Warned(_Event):
 
 
 class CallStarted(_Event):
+    call: int
+
+
+class CallWithdrawn(_Event):
+    """The owner stopped after recording a call's start, and before starting it."""
+
     call: int
 
 
@@ -208,6 +224,7 @@ Event = (
     | Replanned
     | Warned
     | CallStarted
+    | CallWithdrawn
     | CallFinished
     | InnerCalled
     | Offered

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from treadle.core._errors import ConfigError
 
@@ -105,3 +106,21 @@ class Results(Struct, frozen=True, tag="tool", tag_field="role"):
 
 
 Message = User | Assistant | Results
+
+
+def with_unique_ids(calls: Sequence[Call], taken: set[str]) -> tuple[Call, ...]:
+    """Keep each id that is non-empty and new to the conversation, and make one up for the other calls."""
+    unique: dict[str, Call] = {}
+    given = {call.id for call in calls}
+    for call in calls:
+        call_id, number = call.id, len(taken) + len(unique)
+        while (
+            not call_id.strip()
+            or call_id in taken
+            or call_id in unique
+            or (call_id != call.id and call_id in given)
+        ):
+            number += 1
+            call_id = f"call_{number}"
+        unique[call_id] = call if call_id == call.id else replace(call, id=call_id)
+    return tuple(unique.values())

@@ -1,0 +1,1 @@
+"""`Agent`, and the one driver that carries out what `decide` says."""

@@ -1,0 +1,352 @@
+"""The one driver: ask `decide`, do what it says, record what happened, and stop cleanly whatever comes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import structs
+
+from treadle.core._errors import ConfigError, ModelError
+from treadle.core._events import (
+    WRITES,
+    CallFinished,
+    CallStarted,
+    CallWithdrawn,
+    Decided,
+    Delegated,
+    Event,
+    Offered,
+    Opened,
+    Queued,
+    Stopped,
+)
+from treadle.core._limits import Limits, Scope
+from treadle.core._loop import AskModel, AwaitCalls, Consult, StartCalls, apply, decide
+from treadle.core._messages import clean_text
+from treadle.core._state import Pause, Slot, State
+from treadle.journal._base import Log
+from treadle.runtime._asking import Asker
+from treadle.runtime._blocking import GRACE_S, Caller, Interrupted
+from treadle.runtime._calling import Invocation
+from treadle.runtime._deciding import storable
+from treadle.runtime._planning import Planner
+from treadle.runtime._result import Result, pending_of, record_of
+from treadle.runtime._sending import Halt
+from treadle.runtime._setup import CHOICES, Setup
+from treadle.runtime._stream import Feed, StreamEvent, ToolFinished, ToolStarted
+from treadle.runtime._threads import in_worker
+from treadle.runtime._tracing import tracing_for
+from treadle.runtime._traffic import Traffic
+from treadle.tools._context import Context, Host
+from treadle.tools._outcome import describe_failure
+from treadle.tools._toolbox import Toolbox
+
+_CLEAN_UP_S = 1.0
+
+logger = logging.getLogger("treadle")
+
+
+@dataclass(slots=True)
+class Session:
+    """One ownership of a run, shared with its sub-agents.
+
+    With `hands_on`, a cancellation leaves the run queued for another worker instead of ending it.
+    """
+
+    deps: Any = None
+    feed: Feed | None = None
+    caller: Caller | None = None
+    traffic: Traffic = field(default_factory=Traffic)
+    hands_on: bool = False
+    run_id: str = field(init=False)
+    log: Log = field(init=False)
+    unsaved: list[Event] = field(default_factory=list)
+
+    def hand_to_log(self) -> None:
+        for event in self.unsaved:
+            self.log.append(event)
+        self.unsaved.clear()
+
+
+class Driver:
+    def __init__(
+        self,
+        setup: Setup,
+        box: Toolbox,
+        state: State,
+        session: Session,
+        parent: tuple[Driver, int] | None = None,
+    ) -> None:
+        self.setup, self.state, self.session, self.parent = setup, state, session, parent
+        self._box = box
+        self.limits: Limits = setup.limits
+        self._approve = setup.approve
+        outer: Sequence[Scope] = [session.traffic.scope] if session.traffic.scope else []
+        if parent:
+            outer, self._approve = parent[0].scopes, setup.approve or parent[0]._approve
+            timeouts = [s for s in (self.limits.tool_seconds, parent[0].limits.tool_seconds) if s is not None]
+            self.limits = structs.replace(self.limits, tool_seconds=min(timeouts, default=None))
+        self.scopes: list[Scope] = [Scope(state.meter, self.limits), *outer]
+        self.planner = Planner(setup, box, state)
+        self.tracing = tracing_for(setup, session.run_id)
+        self.final_values: dict[int, Any] = {}
+        self.is_open = True
+        self._consulted: set[str] | None = set() if self._approve else None
+        self._running: dict[asyncio.Task[None], Invocation] = {}
+        self._news: asyncio.Future[None] | None = None
+        self._failure: BaseException | None = None
+        self._clock: asyncio.Timeout | None = None
+        self._waits_for_people = 0
+        self._seconds_left = 0.0
+
+    def record(self, event: Event) -> None:
+        if not self.is_open:
+            return
+        event.at = time.time()
+        if self.parent:
+            self.parent[0].record(Delegated(self.parent[1], event))
+            return
+        apply(self.state, event)
+        self.session.unsaved.append(event)
+        if batch := self.session.traffic.scope:
+            batch.meter.count(event)
+
+    async def save(self, *, sync: bool = False) -> None:
+        if self.session.unsaved or sync:
+            self.session.hand_to_log()
+            await self.session.log.flush(sync=sync)
+
+    def emit(self, *events: StreamEvent[Any]) -> None:
+        if self.session.feed:
+            self.session.feed.emit(events)
+
+    async def wait_for_reader(self) -> None:
+        feed = self.session.feed
+        if feed and not feed.wanted.is_set():
+            await self.save()
+            await feed.wanted.wait()
+
+    def context(self, call_id: str = "", key: str = "", host: Host | None = None) -> Context[Any]:
+        return Context(self.session.deps, self.session.run_id, call_id, key, host)
+
+    def result(self) -> Result[Any]:
+        return Result(self.state, self.session.run_id, None, owned=True)
+
+    async def open(self) -> None:
+        """Take the run up. Nothing is saved yet, so an error from here leaves the log as it was."""
+        is_first = self.state.instructions is None
+        self.record(Opened(await self._instructions() if is_first else None, self.session.deps is not None))
+        if is_first and self._box.catalogs:
+            names = [tool.name for tool in self._box.best_matches(self.state.created.prompt.text)]
+            forced = [] if self.setup.tool_choice in CHOICES else [self.setup.tool_choice]
+            self.record(Offered((*names, *forced)))
+        for event in self.planner.replan():
+            self.record(event)
+        self._asker = Asker(self)
+
+    async def _instructions(self) -> str:
+        given: Any = self.setup.instructions or ""
+        if callable(given):
+            function, context = given, self.context()
+            given = await self._call_user(lambda: function(context), may_block=False)
+        if not isinstance(given, str | None):
+            raise ConfigError(f"The instructions function must return text, not {type(given).__name__}.")
+        return clean_text(given or "")
+
+    async def _call_user(self, function: Callable[[], Any], *, may_block: bool) -> Any:
+        caller = self.session.caller
+        try:
+            value = (
+                await (caller.submit(function) if caller else in_worker(function))
+                if caller or may_block
+                else function()
+            )
+        except Interrupted:
+            await asyncio.Future()  # for the cancellation that is on its way
+        return await value if inspect.isawaitable(value) else value
+
+    async def drive(self) -> None:
+        """Go on until the run stops, and record how. Cancellation and the user's errors pass through."""
+        with self.tracing.run(self.state):
+            try:
+                stop = await (self._loop() if self.limits.seconds is None else self._loop_in_time())
+            except Halt as halt:
+                stop = halt.stop
+            except ModelError as error:
+                stop = Stopped("failed", str(error))
+            except BaseException as error:
+                await self._stop_for(error)
+                raise
+            await self._stop(stop, grace_s=0)
+
+    async def _loop(self) -> Stopped:
+        while True:
+            if self._failure:
+                raise self._failure
+            action = decide(self.state, self.scopes, self._consulted)
+            match action:
+                case AskModel():
+                    await self._asker.step()
+                case StartCalls():
+                    await self._start(action.slots)
+                case AwaitCalls():
+                    self._news = asyncio.get_running_loop().create_future()
+                    await self.save()
+                    await self._news
+                case Consult():
+                    await self._consult(action.pause)
+                case CallFinished():
+                    self.finish(action)
+                case Stopped():
+                    return action
+                case _:
+                    self.record(action)
+
+    async def _loop_in_time(self) -> Stopped:
+        assert self.limits.seconds is not None
+        self._clock = asyncio.timeout(self.limits.seconds - self.state.seconds)
+        try:
+            async with self._clock:
+                return await self._loop()
+        except TimeoutError:
+            if self._clock.expired():
+                return Stopped("limit", "seconds")
+            raise
+
+    async def _start(self, slots: list[Slot]) -> None:
+        if self.session.feed:
+            await self.wait_for_reader()
+            slots = [slot for slot in slots if slot.child or slot.plan.tool not in self.state.doubts]
+        for slot in slots:
+            self.record(CallStarted(slot.index))
+        try:
+            # Synced first, so that after any crash we know that a write may have happened.
+            await self.save(sync=any(slot.plan.effect in WRITES for slot in slots))
+        except BaseException:
+            for slot in slots:
+                self.record(CallWithdrawn(slot.index))
+            raise
+        for slot in slots:
+            if self.session.feed:
+                self.emit(ToolStarted(slot.step, record_of(slot, None)))
+            invocation = Invocation(self, slot, *self.planner.ready.pop(slot.index))
+            self._running[asyncio.create_task(self._run_call(invocation))] = invocation
+
+    async def _run_call(self, invocation: Invocation) -> None:
+        task = asyncio.current_task()
+        assert task
+        try:
+            await invocation.run()
+        except BaseException as error:
+            self._failure = self._failure or error
+            if not isinstance(error, Exception | KeyboardInterrupt):
+                raise
+        finally:
+            del self._running[task]
+            self._wake()
+
+    def finish(self, event: CallFinished) -> None:
+        if self.is_open:
+            self.record(event)
+            slot = self.state.slots[event.call]
+            logger.debug("Run %s: %s ended as %s", self.session.run_id, slot.plan.tool, event.outcome)
+            if self.session.feed and not slot.plan.is_answer:
+                self.emit(ToolFinished(slot.step, record_of(slot, event)))
+
+    def fail(self, error: BaseException) -> None:
+        """End the run with `error`, from one of its calls."""
+        self._failure = self._failure or error
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._news and not self._news.done():
+            self._news.set_result(None)
+
+    async def _consult(self, pause: Pause) -> None:
+        approve, slot = self._approve, pause.slot
+        assert approve and self._consulted is not None
+        self._consulted.add(pause.id)
+        await self.wait_for_reader()
+        await self.save()
+        question = pending_of(pause), self.context(slot.call.id, self.state.key_for(slot))
+        with self._clock_stopped():
+            decision = await self._call_user(
+                lambda: approve(*question), may_block=not inspect.iscoroutinefunction(approve)
+            )
+        if decision is not None:
+            self.record(Decided(pause.id, storable(decision, "approve= must return None or")))
+
+    def _lineage(self) -> Iterator[Driver]:
+        yield self
+        if self.parent:
+            yield from self.parent[0]._lineage()
+
+    @contextlib.contextmanager
+    def _clock_stopped(self) -> Iterator[None]:
+        """Time spent on an approval is time spent paused, for this run and its parents."""
+        for driver in self._lineage():
+            driver._count_people(+1)
+        try:
+            yield
+        finally:
+            for driver in self._lineage():
+                driver._count_people(-1)
+
+    def _count_people(self, change: int) -> None:
+        self._waits_for_people += change
+        if self._clock and not self._clock.expired():
+            now, deadline = asyncio.get_running_loop().time(), self._clock.when()
+            if deadline is not None:
+                self._seconds_left = deadline - now
+            with contextlib.suppress(RuntimeError):  # A parent that is stopping has left its clock.
+                self._clock.reschedule(None if self._waits_for_people else now + self._seconds_left)
+
+    async def _stop_for(self, error: BaseException) -> None:
+        ending: Stopped | Queued
+        if isinstance(error, Exception):
+            ending = Stopped("failed", describe_failure(error))
+        else:
+            ending = Queued() if self.session.hands_on else Stopped("cancelled")
+        out_of_time = any(driver._clock and driver._clock.expired() for driver in self._lineage())
+        await self._stop(ending, grace_s=0 if out_of_time else GRACE_S)
+
+    async def _stop(self, ending: Stopped | Queued, grace_s: float) -> None:
+        try:
+            if self._running:
+                await self._stop_calls(grace_s)
+        finally:
+            for task in self._running:
+                task.cancel()
+            self.record(structs.replace(ending))
+            self._close()
+            logger.info("Run %s: %s", self.session.run_id, self.state.status(owned=False))
+
+    def _close(self) -> None:
+        """From here on, nothing that is still running may record."""
+        self.is_open = False
+        for invocation in self._running.values():
+            if invocation.child:
+                invocation.child._close()
+
+    async def _stop_calls(self, grace_s: float) -> None:
+        """Cancel reads at once, and give the rest `grace_s` to finish. Sub-agents do the same."""
+        running = dict(self._running)
+        on_caller = {task for task, call in running.items() if call.on_callers_thread}
+        children = {task for task, call in running.items() if call.tool.delegates}
+        changing = {task for task, call in running.items() if call.slot.plan.effect != "read"} - children
+        for task in running.keys() - changing - on_caller:
+            task.cancel()
+        if changing and grace_s:
+            await asyncio.wait(changing, timeout=grace_s)
+        for task in changing - on_caller:
+            task.cancel()
+        if on_caller | children:  # The caller is inside the one, and the others bound their own waits.
+            await asyncio.wait(on_caller | children)
+        await asyncio.wait(running, timeout=_CLEAN_UP_S)
