@@ -21,7 +21,7 @@ _MAX_LISTED = 30
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,400})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _SETTLED = frozenset(
     {"type", "enum", "const", "properties", "required", "additionalProperties", "items"}
-    | {"description", "title", "default", "examples", "format", "nullable", "$schema"}
+    | {"description", "title", "default", "examples", "format", "$schema"}
 )
 
 
@@ -180,13 +180,15 @@ def _any_of(checks: list[Check]) -> Check:
 class Conformer:
     """`check` is the compiled schema, and `complete` says that it leaves no keyword unchecked.
 
-    A `typed` schema came from hints: its numbers are floats, and its objects take only the names that they
-    list unless they say otherwise. In a raw schema only the outermost object is closed in that way.
+    A `typed` schema came from hints, and its objects take only the names that they list unless they say
+    otherwise. In a raw schema only the outermost object is closed in that way. `floats` turns each `number`
+    into a float, where nothing comes after this check to build the hinted type.
     """
 
-    def __init__(self, schema: Schema, *, typed: bool) -> None:
+    def __init__(self, schema: Schema, *, typed: bool, floats: bool) -> None:
         self._root = schema
         self._typed = typed
+        self._floats = floats
         self._targets: dict[str, Check] = {}
         self.complete = True
         self.check = self._compile(schema if typed else self._closed(schema))
@@ -254,7 +256,7 @@ class Conformer:
             return self._object(schema)
         if kind == "array":
             return self._array(schema)
-        if self._typed and kind == "number":
+        if self._floats and kind == "number":
             return _float
         if self._typed and schema.get("format") in ("date", "date-time"):
             return _date

@@ -198,7 +198,7 @@ def describe_failure(error: BaseException) -> str:
         if isinstance(error, BaseExceptionGroup):
             return "; ".join(map(describe_failure, error.exceptions))
         text = clean_text(str(error))
-    except Exception:
+    except (Exception, SystemExit):
         text = ""
     if isinstance(error, ToolError) and text:
         return text

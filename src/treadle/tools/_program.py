@@ -6,6 +6,7 @@ import asyncio
 import functools
 import os
 import signal
+import threading
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -40,7 +41,7 @@ class Program:
         self._requests: asyncio.Queue[_Request | None] = asyncio.Queue()
         self._awaited: Future[Any] = Future()
         self._worker_pid: int | None = None
-        self._stopped = False
+        self._stopped = threading.Event()
 
     async def run(self, answer: Answerer) -> str:
         """What it printed, then its last expression. However this ends, the program has stopped."""
@@ -77,7 +78,7 @@ class Program:
         return ToolError(f"{reason}\n\nPrinted before that:\n{printed}" if printed else reason)
 
     def _stop(self) -> None:
-        self._stopped = True
+        self._stopped.set()
         self._awaited.cancel()
         if (pid := self._worker_pid) is not None:
             with suppress(OSError):
@@ -89,25 +90,31 @@ class Program:
             "max_feed_duration_secs": self._timeout_s,  # ends the worker even if we are killed
             "max_suspensions": 2**31,  # the run's own limit on calls applies instead
         }
-        sleep: monty.OSPolicy = {"sleep": "system", "sleep_system_max": self._timeout_s}
         with (
             monty.Monty(min_processes=0, max_processes=1) as pool,
-            pool.checkout(limits=limits, os_policy=sleep) as session,
+            pool.checkout(limits=limits, os_policy={"sleep": "call_host"}) as session,
         ):
             self._worker_pid = session.worker_pid
             try:
-                if self._stopped:
+                if self._stopped.is_set():
                     return ""
                 last = session.feed_run(
-                    self._code, external_lookup=self._functions, print_callback=self._printed
+                    self._code, external_lookup=self._functions, print_callback=self._printed, os=self._sleep
                 )
             finally:
                 self._worker_pid = None
         return "" if last is None else render(last).text
 
+    def _sleep(self, *, name: str, args: tuple[Any, ...], **_: Any) -> Any:
+        """The only system call that is answered. Monty's own sleep would outlast a stop."""
+        if not name.endswith(".sleep"):
+            return monty.NOT_HANDLED
+        self._stopped.wait(args[0])
+        return None
+
     def _ask(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         reply = self._awaited = Future()
-        if self._stopped:  # read after `_awaited` is set, so that no stop is missed
+        if self._stopped.is_set():  # read after `_awaited` is set, so that no stop is missed
             raise RuntimeError("The program was stopped.")
         self._loop.call_soon_threadsafe(
             self._requests.put_nowait, (name, as_json(args), as_json(kwargs), reply)

@@ -76,7 +76,9 @@ def describe(fields: list[Field], extras: Any | None) -> tuple[Schema, Finish]:
             raise Misfit(
                 (each["loc"], f"is invalid: {_reason(each)}") for each in error.errors(include_url=False)
             ) from None
-        except (Exception, SystemExit) as error:  # a user's validator raised something else
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # a user's validator may bail out in any way
             raise Misfit([(_culprit(adapter, arguments), f"is invalid: {describe_failure(error)}")]) from None
         return built
 
@@ -94,7 +96,7 @@ def _culprit(adapter: TypeAdapter[Any], arguments: dict[str, Any]) -> tuple[str,
             adapter.validate_python({name: value}, strict=False)
         except ValidationError:
             continue
-        except (Exception, SystemExit):
+        except BaseException:
             return (name,)
     return ()
 

@@ -20,6 +20,9 @@ from treadle.tools._tool import Tool
 _FIELD_WEIGHTS = (2.0, 1.0, 0.5)  # name, description, parameters
 _SATURATION = 1.2  # BM25's k1 and b, at their usual values
 _LENGTH_PENALTY = 0.75
+_MIN_LIKENESS = 0.5
+_NEAR_WEIGHT = 0.5
+_MAX_RESPELT = 100
 _MAX_QUERY_CHARS = 20_000
 
 _UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # Thai, Japanese, Chinese and Korean
@@ -58,17 +61,32 @@ class Index:
         for term, found in frequencies.items():
             rarity = math.log(1 + (len(tools) - len(found) + 0.5) / (len(found) + 0.5))
             self._postings[term] = [(at, rarity * each / (each + _SATURATION)) for at, each in found.items()]
+        self._terms_by_piece: dict[str, list[str]] = {}
+        for term in self._postings:
+            for piece in _pieces(term):
+                self._terms_by_piece.setdefault(piece, []).append(term)
 
     def search(self, query: str, k: int) -> list[Tool[..., Any]]:
-        """At most `k` tools that share a word with the query, best first."""
+        """At most `k` tools that share a word with the query, or nearly, best first."""
         if len(query) > _MAX_QUERY_CHARS:  # the request in a long prompt is at one end
             query = f"{query[: _MAX_QUERY_CHARS // 2]} {query[-_MAX_QUERY_CHARS // 2 :]}"
         scores: dict[int, float] = defaultdict(float)
-        for term, count in Counter(self._terms(query)).items():
-            weight = count * (1 + _SATURATION) / (count + _SATURATION)
+        counts = Counter(self._terms(query))
+        weights = {term: count * (1 + _SATURATION) / (count + _SATURATION) for term, count in counts.items()}
+        near = {other: weight for term in list(counts)[:_MAX_RESPELT] for other, weight in self._near(term)}
+        for term, weight in (near | weights).items():
             for position, score in self._postings.get(term, ()):
                 scores[position] += weight * score
         return [self._tools[position] for position in heapq.nlargest(k, scores, key=scores.__getitem__)]
+
+    def _near(self, term: str) -> Iterator[tuple[str, float]]:
+        """Indexed terms that are spelt much like this one, for typos, compounds and what stemming misses."""
+        pieces = _pieces(term)
+        shared = Counter(other for piece in pieces for other in self._terms_by_piece.get(piece, ()))
+        for other, count in shared.items():
+            likeness = 2 * count / (len(term) + len(other))
+            if likeness >= _MIN_LIKENESS:
+                yield other, _NEAR_WEIGHT * likeness
 
     def _terms(self, text: str) -> list[str]:
         pairs = []
@@ -86,6 +104,12 @@ class Index:
         with self._stemming:
             stems: list[str] = self._stemmer.stemWords(words)
         return stems + pairs
+
+
+def _pieces(term: str) -> list[str]:
+    """Its runs of three letters. Numbers and short words have too little to go by."""
+    padded = f" {term} " if len(term) > 3 and term.isalpha() else ""
+    return list(dict.fromkeys(padded[at : at + 3] for at in range(len(padded) - 2)))
 
 
 def _texts(schema: Schema) -> Iterator[str]:

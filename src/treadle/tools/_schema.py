@@ -52,7 +52,7 @@ class Parameters:
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """A checked copy of the arguments. Raises `Misfit`."""
         if self._conformer is None:
-            conformer = Conformer(self.schema, typed=self._typed)
+            conformer = Conformer(self.schema, typed=self._typed, floats=self._typed and not self._finish)
             if not (self._typed or conformer.complete):
                 self._finish = _full_validator(self.schema)
             self._conformer = conformer
@@ -70,7 +70,11 @@ class Parameters:
 def _full_validator(schema: Schema) -> Finish:
     import jsonschema_rs
 
-    validator = jsonschema_rs.validator_for(schema, validate_formats=False, offline=True, mask="the value")
+    options: dict[str, Any] = {"validate_formats": False, "offline": True, "mask": "the value"}
+    try:
+        validator = jsonschema_rs.validator_for(schema, **options)
+    except ValueError:  # OpenAPI's schemas follow draft 4 without saying so
+        validator = jsonschema_rs.Draft4Validator(schema, **options)
 
     def finish(arguments: dict[str, Any]) -> dict[str, Any]:
         if validator.is_valid(arguments):
@@ -129,10 +133,16 @@ def read_declaration(declaration: Any) -> Declared:
 
 def _standard(schema: Schema) -> Schema:
     """The schema in JSON Schema's own spelling, where it came in OpenAPI's or Gemini's."""
-    schema = {_CAMEL_CASE.get(key, key): value for key, value in schema.items()}
+    schema = {
+        _CAMEL_CASE.get(key, key): value
+        for key, value in schema.items()
+        if value is not None or key in ("default", "const")  # an SDK writes null for what is unset
+    }
     for key, value in schema.items():
         if not isinstance(value, _SHAPES.get(key, object)):
             raise ValueError(f"`{key}` can't be {value!r:.80}")
+        if key == "properties" and not all(isinstance(each, dict | bool) for each in schema[key].values()):
+            raise ValueError("each of `properties` needs a schema, such as {'type': 'string'}")
         if key in _COUNTS:
             schema[key] = int(schema[key])
     if not schema.get("$ref", "#").startswith("#"):

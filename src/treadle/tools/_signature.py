@@ -18,6 +18,7 @@ from treadle.tools._context import Context
 from treadle.tools._hints import REQUIRED, Field, parameters_from
 from treadle.tools._schema import Parameters
 
+_MAX_BINDINGS = 16  # a docstring may be written anew for each request
 _DOCUMENTS_PARAMETERS = r"(?m)^(?:[:@](?:param|arg)|(?:Args|Arguments|Parameters|Params):?$)"
 
 
@@ -56,18 +57,20 @@ def layers(function: Any) -> list[Any]:
 def signature_of(chain: list[Any], name: str) -> Signature:
     """Read the callable whose `layers` these are, once for each function and way of binding it."""
     core = chain[-1]
-    if not isinstance(core, FunctionType):
+    if not isinstance(core, FunctionType) or any(hasattr(layer, "__signature__") for layer in chain):
         return _read(chain, name)
     binding = tuple(
         (len(layer.args), *layer.keywords)
         if isinstance(layer, functools.partial)
-        else (type(layer) is MethodType, layer.__doc__, id(getattr(layer, "__signature__", None)))
+        else (type(layer) is MethodType, layer.__doc__)
         for layer in chain
     )
     by_binding = _known.setdefault(core, {})
-    if binding not in by_binding:
-        by_binding[binding] = _read(chain, name)
-    return by_binding[binding]
+    if (signature := by_binding.get(binding)) is None:
+        if len(by_binding) >= _MAX_BINDINGS:
+            by_binding.clear()
+        signature = by_binding[binding] = _read(chain, name)
+    return signature
 
 
 def declared_signature(description: str, parameters: Parameters, function: Any) -> Signature:
@@ -104,7 +107,7 @@ def _read(chain: list[Any], name: str) -> Signature:
 def _read_parameters(chain: list[Any]) -> Signature:
     bound = _bound_names(chain)
     own = [each for each in inspect.signature(chain[0]).parameters.values() if each.name not in bound]
-    needs_instance = bool(own) and own[0].name in ("self", "cls") and own[0].kind < Parameter.VAR_POSITIONAL
+    needs_instance = bool(own) and _is_instance(own[0], chain)
     description, notes = _read_docstring(_docstring(chain))
     fields, contexts, positional, extras = [], [], [], None
     for parameter in own[needs_instance:]:
@@ -131,6 +134,13 @@ def _read_parameters(chain: list[Any]) -> Signature:
     return Signature(
         description, parameters, tuple(contexts), tuple(positional), frozenset(reserved), needs_instance
     )
+
+
+def _is_instance(first: Parameter, chain: list[Any]) -> bool:
+    """Whether this is the `self` of a method that is not bound yet, as while its class is being defined."""
+    owner = getattr(chain[-1], "__qualname__", "").rpartition(".")[0]
+    in_class = bool(owner) and not owner.endswith("<locals>")
+    return in_class and first.name in ("self", "cls") and MethodType not in map(type, chain)
 
 
 def _hint(parameter: Parameter, function: Any) -> Any:
