@@ -76,6 +76,7 @@ def test_an_sdk_object_is_a_declaration():
         (one({**SCHEMA, "additionalProperties": False}), {"v": {"city": "Oslo", "x": 1}}, "v.x"),
         (one({"type": "array", "items": {"type": "string", "pattern": "^a"}}), {"v": ["a", "b"]}, "v[1]"),
         (one({"type": ["integer", "null"]}), {"v": 1.5}, "v"),
+        (one({"type": "array", "enum": ["a", "b"]}), {"v": ["c"]}, "v[0]"),
         (one({"type": "number", "minimum": 0, "exclusiveMinimum": True, "enum": None}), {"v": 0}, "v"),
     ],
 )
@@ -91,6 +92,9 @@ def test_what_does_not_fit_a_raw_schema_is_refused_by_name(f, arguments, culprit
         (raw({**SCHEMA, "additionalProperties": True}), {"city": "a", "x": 1}, {"city": "a", "x": 1}),
         (raw({"properties": {}, "patternProperties": {"^n": {"type": "integer"}}}), {"n1": 1}, {"n1": 1}),
         (raw({"properties": {}, "anyOf": [SCHEMA]}), {"city": "a", "days": "2"}, {"city": "a", "days": 2}),
+        (one({"type": "array", "enum": ["a", "b"]}), {"v": ["b"]}, {"v": ["b"]}),
+        (one({"type": "INTEGER", "enum": ["101", "201"]}), {"v": 201}, {"v": 201}),
+        (one({"type": "boolean", "enum": ["True", "either"]}), {"v": "either"}, {"v": "either"}),
         (one(SCHEMA), {"v": {"city": "a", "x": 1}}, {"v": {"city": "a", "x": 1}}),
         (one({"$ref": "#/definitions/N"}, definitions={"N": {"type": "number"}}), {"v": "2"}, {"v": 2}),
     ],

@@ -33,6 +33,11 @@ class Point:
     y: int
 
 
+@dataclass
+class Job:
+    db: Connection
+
+
 class Address(BaseModel):
     city: str
     floor: int = 0
@@ -202,8 +207,14 @@ def test_a_parameter_that_a_model_cannot_fill_is_an_error_at_definition():
     def unresolved(n: int, db: Connection): ...
     def opaque(n: int, shop: Shop): ...
     def starred(*words: str): ...
+    def nested(n: int, job: Job): ...
 
-    for function, name in ((unresolved, "'db'"), (opaque, "'shop'"), (starred, "words")):
+    for function, name in (
+        (unresolved, "'db'"),
+        (opaque, "'shop'"),
+        (starred, "words"),
+        (nested, "'job'.*can't be resolved"),
+    ):
         with pytest.raises(ConfigError, match=name):
             tool(function)
 

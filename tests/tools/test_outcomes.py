@@ -10,6 +10,7 @@ import json
 import sqlite3
 import subprocess
 import sys
+import types
 import urllib.error
 import uuid
 from dataclasses import dataclass
@@ -90,6 +91,7 @@ def row():
         (lambda: {"squares": (n * n for n in range(3))}, {"squares": [0, 1, 4]}),
         (lambda: [Bare(), Broken(), 2], [{"shown": 1}, "[unreadable Broken: ValueError: no]", 2]),
         (lambda: [[1]] * 2, [[1], [1]]),
+        (lambda: types.SimpleNamespace(a=collections.UserString("b")), {"a": "b"}),
         (cycle, {"kept": 1, "self": "[circular reference]"}),
         (row, {"n": 1}),
     ],

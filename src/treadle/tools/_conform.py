@@ -97,7 +97,8 @@ def _boolean(value: Any, convert: bool) -> bool:
     raise _wrong("true or false", value)
 
 
-def _unquoted(value: Any) -> Any:
+def unquoted(value: Any) -> Any:
+    """The number that a string spells as JSON would. Any other value is returned as it is."""
     if isinstance(value, str) and (match := _NUMBER.fullmatch(value)):
         return float(value) if match.lastindex else int(value)
     return value
@@ -106,7 +107,7 @@ def _unquoted(value: Any) -> Any:
 def _integer(value: Any, convert: bool) -> int:
     if type(value) is int:
         return value
-    number = _unquoted(value) if convert else None
+    number = unquoted(value) if convert else None
     if type(number) is int:
         return number
     if type(number) is float and number.is_integer() and abs(number) < 2**53:  # beyond, digits were lost
@@ -115,7 +116,7 @@ def _integer(value: Any, convert: bool) -> int:
 
 
 def _number(value: Any, convert: bool) -> float:
-    number = _unquoted(value) if convert else value
+    number = unquoted(value) if convert else value
     if type(number) is int or (type(number) is float and math.isfinite(number)):
         return number
     raise _wrong("a number", value)
@@ -142,7 +143,7 @@ def _choice(choices: list[Any]) -> Check:
     expected = ("one of " if len(choices) > 1 else "") + listing([_show(choice) for choice in choices])
 
     def check(value: Any, convert: bool) -> Any:
-        for reading in (value, _unquoted(value)) if convert else (value,):
+        for reading in (value, unquoted(value)) if convert else (value,):
             for choice in choices:
                 if choice == reading and isinstance(choice, bool) == isinstance(reading, bool):
                     return _anything(choice, convert)

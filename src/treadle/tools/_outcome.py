@@ -6,9 +6,11 @@ import base64
 import dataclasses
 import math
 import re
+from collections import UserString
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import Enum
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -107,14 +109,16 @@ class _Simplifier:
     def _mapping(self, value: dict[Any, Any]) -> dict[str, Any]:
         plain = {}
         trusted = self._trusted
+        key_type = str if str in trusted else None
         for key, item in value.items():
             name = key
-            if type(key) is not str or str not in trusted:
+            if type(key) is not key_type:
                 name = self.simplify(key)
                 name = name if isinstance(name, str) else render(name).text
                 while name in plain or (name != key and name in value):  # 1 beside "1"
                     name += "'"
-            plain[name] = item if type(item) in trusted else self.simplify(item)
+            is_plain = type(item) in trusted or (type(item) is float and math.isfinite(item))
+            plain[name] = item if is_plain else self.simplify(item)
         return plain
 
     def _other(self, value: Any) -> Any:
@@ -170,9 +174,10 @@ def _contents(value: Any) -> Any:
         return dict(value)
     if isinstance(value, set | frozenset):
         return sorted(value, key=lambda item: (0, item) if isinstance(item, int | float) else (1, str(item)))
-    if isinstance(value, Collection | Iterator):
+    if isinstance(value, Collection | Iterator) and not isinstance(value, UserString):
         return drain(value)
-    if kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__:  # type: ignore[comparison-overlap]
+    speechless = all(getattr(kind, name) is getattr(object, name) for name in ("__str__", "__repr__"))
+    if speechless or kind is SimpleNamespace:
         names = getattr(value, "__dict__", None) or getattr(kind, "__slots__", ())
         public = {name: getattr(value, name, None) for name in names if not name.startswith("_")}
         return public or f"[{kind.__name__}]"

@@ -62,10 +62,18 @@ def describe(fields: list[Field], extras: Any | None) -> tuple[Schema, Finish]:
         if len(fields) + (extras is not None) > 1:
             for field in fields:  # pydantic doesn't say which one it was
                 describe([field], None)
-        name, hint = (fields[0].name, fields[0].hint) if len(fields) == 1 else ("**kwargs", extras)
+        name, hint = (fields[0].name, fields[0].hint) if extras is None else ("**kwargs", extras)
+        if getattr(error, "code", None) in ("class-not-fully-defined", "undefined-annotation"):
+            raise TypeError(
+                f"the hint of {name!r}, {hint!r}, holds a name that can't be resolved. Define or import each "
+                "of its types at the top level of its module, and outside `if TYPE_CHECKING`"
+            ) from None
+        reason = (
+            str(error).splitlines()[0].partition(". ")[0]
+        )  # the rest is advice on pydantic's own settings
         raise TypeError(
-            f"the hint of {name!r}, {hint!r}, has no JSON Schema ({str(error).splitlines()[0]}). Use a type "
-            "that a model can write, or hide the parameter by binding it with functools.partial"
+            f"the hint of {name!r}, {hint!r}, has no JSON Schema ({reason}). Use a "
+            "type that a model can write, or hide the parameter by binding it with functools.partial"
         ) from None
 
     def finish(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import msgspec
 
 from treadle.core._errors import ConfigError
 from treadle.core._exchange import Declaration
-from treadle.tools._conform import TYPES, Conformer, Misfit, Schema
+from treadle.tools._conform import TYPES, Conformer, Misfit, Schema, unquoted
 
 Finish = Callable[[dict[str, Any]], dict[str, Any]]
 """What follows the common check: further rules, and the building of objects. Raises `Misfit`."""
@@ -155,6 +155,21 @@ def _standard(schema: Schema) -> Schema:
             raise ValueError(f"the type {given!r} is none of {', '.join(TYPES)}")
         kinds += ["null"] if nullable and "null" not in kinds else []
         schema["type"] = kinds if isinstance(given, list) or len(kinds) > 1 else kinds[0]
-    if nullable and None not in schema.get("enum", [None]):
-        schema["enum"].append(None)
+    if "enum" in schema:
+        _place_choices(schema, nullable)
     return map_subschemas(schema, _standard)
+
+
+def _place_choices(schema: Schema, nullable: bool) -> None:
+    """Mend the common ways of writing an `enum` that no value of the stated type could meet."""
+    kinds, choices, items = schema.get("type", ()), schema["enum"], schema.get("items", {})
+    kinds = {kinds} if isinstance(kinds, str) else set(kinds) - {"null"}
+    if kinds == {"array"} and isinstance(items, dict) and not any(isinstance(each, list) for each in choices):
+        schema["items"] = {"enum": schema.pop("enum"), **items}
+        return
+    if kinds and kinds <= {"integer", "number"}:  # Gemini takes only strings there
+        choices[:] = map(unquoted, choices)
+    if schema.get("type") == "boolean" and all(isinstance(each, str) for each in choices):
+        schema["type"] = "string"
+    if nullable and None not in choices:
+        choices.append(None)
