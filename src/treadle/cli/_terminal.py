@@ -1,0 +1,99 @@
+"""Writing text that came from a model or a tool, so that it stays text."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import os
+import re
+import sys
+import unicodedata
+from collections.abc import Iterator
+from typing import TextIO
+
+_NOT_PLAIN = re.compile(r"[^ -~]")
+# Drawn as nothing, although Unicode counts them as letters, marks or symbols, or has yet to assign them.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2065\u2800\u3164\ufe00-\ufe0f\uffa0\ufff0-\ufff8"
+    "\U000e0000-\U000e0fff]"
+)
+_JOINERS = "\u200c\u200d\ufe0e\ufe0f"  # Emoji and several scripts are spelt with these.
+
+
+def safe(text: str, *, one_line: bool = False) -> str:
+    """`text` with whatever could steer a terminal, reorder a line or hide in it written as a JSON escape.
+
+    Prose keeps its line ends, tabs, special spaces, and joiners outside ASCII words. `one_line` keeps none.
+    """
+
+    def escape(match: re.Match[str]) -> str:
+        char, before = match[0], match.string[match.start() - 1 : match.start()]
+        kind = unicodedata.category(char)
+        is_hidden = kind[0] == "Z" or kind in ("Cc", "Cf", "Cs") or _BLANK.match(char)
+        is_prose = char in "\n\t" or kind == "Zs" or (char in _JOINERS and not before.isascii())
+        return json.dumps(char)[1:-1] if is_hidden and (one_line or not is_prose) else char
+
+    return _NOT_PLAIN.sub(escape, text if one_line else text.replace("\r\n", "\n"))
+
+
+def say(line: str = "") -> None:
+    """One line to standard error."""
+    write(safe(line, one_line=True) + "\n", sys.stderr)
+
+
+def write(text: str, stream: TextIO) -> None:
+    """A reader that has left is no reason to stop a run, nor to change its exit status."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except BrokenPipeError:
+        discard(stream)
+
+
+def discard(stream: TextIO) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def is_attended() -> bool:
+    """Whether a person can see a question and answer it."""
+    return os.isatty(0) and os.isatty(2)
+
+
+def escape_logs() -> None:
+    """Warnings quote vendors and servers."""
+    import logging
+
+    class Formatter(logging.Formatter):
+        def format(self, record: logging.LogRecord) -> str:
+            return safe(super().format(record))
+
+    if logging.lastResort:
+        logging.lastResort.setFormatter(Formatter())
+
+
+class _Escaping(io.TextIOWrapper):
+    def write(self, text: str, /) -> int:
+        super().write(safe(text))
+        return len(text)
+
+    def isatty(self) -> bool:
+        return False
+
+
+@contextlib.contextmanager
+def stdout_kept_clear() -> Iterator[None]:
+    """Send to standard error whatever tools, and the programs that they start, print."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    # Left open, since a tool's module may keep it, as a logging handler does.
+    printed = _Escaping(io.FileIO(2, "w", closefd=False), sys.stderr.encoding, "backslashreplace", None, True)
+    try:
+        with contextlib.redirect_stdout(printed):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
