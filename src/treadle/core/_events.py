@@ -72,10 +72,14 @@ class Queued(_Event):
 
 
 class Opened(_Event):
-    """An owner began to drive the run. Only the first holds the instructions."""
+    """An owner began to drive the run. Only the first holds the instructions.
+
+    In a journal it also holds `tools`: by name, a digest of each declaration that the model always gets.
+    """
 
     instructions: str | None = None
     has_deps: bool = False
+    tools: dict[str, str] | None = None
 
 
 class Reserved(_Event):

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import re
+import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
+
+import msgspec
 
 from treadle.core._errors import ConfigError
 from treadle.core._exchange import Declaration
@@ -127,6 +131,14 @@ class Toolbox:
         self._declarations: dict[str, Declaration] = {}
         always = (self._settled[member] for member, owner in members if not isinstance(owner, Searchable))
         self.declarations = tuple(map(self.declaration, dict.fromkeys(always)))
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """A checksum of each of `declarations`, by which a replay notices that one has changed."""
+        return {
+            each.name: f"{zlib.crc32(msgspec.json.encode(each, order='sorted')):08x}"
+            for each in self.declarations
+        }
 
     def find(self, name: str) -> AnyTool | None:
         """The tool with this wire name or declared name, whether or not it was offered."""
