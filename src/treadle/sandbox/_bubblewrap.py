@@ -154,25 +154,22 @@ def _system_mounts(patterns: str) -> Iterator[str]:
 
 
 def _user_mounts(policy: Policy, survey: Survey, passed: _Descriptors) -> Iterator[str]:
-    writable = dict.fromkeys(policy.roots, False)
     hidden = set(filter(os.path.lexists, survey.hidden))
+    frozen: set[str] = set()
+    pinned: set[str] = set()
     if policy.write:
-        frozen = {
-            path
-            for path in (*survey.frozen, *policy.read.values())
-            if within(path, [policy.workspace]) and os.path.exists(path)
-        }
+        frozen = set(filter(os.path.exists, survey.frozen)) | set(policy.read.values())
         # A mount point can't be renamed, so no guarded file can be moved aside with its folder.
         above = {str(folder) for path in (*frozen, *hidden, *survey.links) for folder in Path(path).parents}
-        for folder in (policy.workspace, *above):
-            if within(folder, [policy.workspace]) and not within(folder, frozen):
-                writable[folder] = True
-        writable |= dict.fromkeys(frozen, False)
-    if len(writable) + len(hidden) > MAX_GUARDS:
+        frozen = {path for path in frozen if within(path, [policy.workspace])}
+        pinned = {path for path in (policy.workspace, *above) if within(path, [policy.workspace])}
+    if len(hidden) + len(frozen) + len(pinned) > MAX_GUARDS:
         raise SandboxError(
-            f"There are over {MAX_GUARDS} .env files, .git folders and sockets to guard in "
-            f"{', '.join(policy.roots)}. Use a smaller folder."
+            f"There are too many .env files, .git folders and sockets in {', '.join(policy.roots)}: "
+            f"guarding them takes over {MAX_GUARDS} mounts. Use a smaller folder."
         )
+    writable = dict.fromkeys([*policy.roots, *frozen], False)
+    writable |= {path: True for path in pinned if not within(path, frozen)}
     for path in sorted(writable.keys() | hidden):  # a folder comes before what is in it
         if path not in hidden:
             # By descriptor: a path could be swapped for a link before bubblewrap gets to it.

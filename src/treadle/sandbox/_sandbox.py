@@ -46,18 +46,22 @@ class Sandbox:
             return Ending("", 1, "it was cancelled")
         ending = supervise(functools.partial(self._launcher, self.policy, survey), self.policy, argv, stop)
         for link, target in survey.links.items():
-            if self.policy.write and within(link, [self.policy.workspace]) and _restore(link, target):
-                ending = ending._replace(output=f"{ending.output}\n[{link} may not change, and was put back]")
+            if self.policy.write and within(link, [self.policy.workspace]):
+                ending = ending._replace(output=ending.output + _restore(link, target))
         return ending
 
 
-def _restore(link: str, target: str) -> bool:
-    """Put a link back if it was changed. Unlike a file or a folder, it can't be guarded by a mount."""
-    with parent_of(link) as (parent, name):
-        with suppress(OSError):
-            if os.readlink(name, dir_fd=parent) == target:
-                return False
-        with suppress(FileNotFoundError):
-            os.rename(name, f"{name}.rejected-{secrets.token_hex(4)}", src_dir_fd=parent, dst_dir_fd=parent)
-        os.symlink(target, name, dir_fd=parent)
-    return True
+def _restore(link: str, target: str) -> str:
+    """Put a link back, with a note, if it was changed. Unlike a file, it can't be guarded by a mount."""
+    with suppress(OSError):
+        if os.readlink(link) == target:
+            return ""
+    try:
+        with parent_of(link) as (parent, name):
+            with suppress(FileNotFoundError):
+                aside = f"{name}.rejected-{secrets.token_hex(4)}"
+                os.rename(name, aside, src_dir_fd=parent, dst_dir_fd=parent)
+            os.symlink(target, name, dir_fd=parent)
+    except OSError as error:
+        return f"\n[{link} may not change, but could not be put back: {error.strerror}]"
+    return f"\n[{link} may not change, and was put back]"

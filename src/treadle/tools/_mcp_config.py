@@ -47,6 +47,7 @@ class Http:
         for name, value in self.headers.items():
             if not (isinstance(value, str) and value.isascii() and value.isprintable()):
                 raise ConfigError(f"The header {name!r} must be one line of ASCII text.")
+            self.headers[name] = value.strip()  # or the HTTP client refuses it, quoting the secret
 
     def __str__(self) -> str:
         """A name for errors. Credentials, path and query are left out, since any may be a secret."""
@@ -122,8 +123,9 @@ def read_config(path: str | os.PathLike[str], timeout_s: float) -> list[ServerSp
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
-            raise ValueError(f"{key!r} is given twice, with different values. Rename or remove one")
+        if key in found:
+            raise ValueError(f"{key!r} is given twice. Rename or remove one")
+        found[key] = value
     return found
 
 

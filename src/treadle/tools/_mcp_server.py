@@ -155,7 +155,8 @@ class Server:
     async def _stop_if_spent(self, connection: Connection) -> None:
         """A retired server gets to finish the calls of other runs, whose outcomes would else be unknown."""
         if connection is not self._current and not connection.calls:
-            await connection.stop()
+            with suppress(TimeoutError):  # a hung HTTP server is slow to take leave of, too
+                await asyncio.wait_for(connection.stop(), _CHECK_S)
 
     def _explain(self, error: Exception, seen: list[httpx2.Response]) -> str:
         if isinstance(error, TimeoutError):
