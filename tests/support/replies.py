@@ -5,6 +5,7 @@ Each writer gives the plain body, the stream's events up to the model's last wor
 
 import json
 import re
+from base64 import b64encode
 
 _STOPS = {
     "openai-chat": {"end": "stop", "refusal": "content_filter"},
@@ -28,6 +29,10 @@ def render(protocol, say, stream):
     events += [overloaded] if say.cut == "error" else [] if say.cut else ending
     newline = "\r\n" if protocol == "gemini" else "\n"
     return [_event(event).replace("\n", newline).encode() for event in events]
+
+
+def signature(reasoning):
+    return b64encode(f"signed {reasoning}".encode()).decode()
 
 
 def error(protocol, status, message, code):
@@ -81,7 +86,7 @@ def _chat(say, deltas, stop, input, output, cached=0):
     message = {"role": "assistant", "content": "".join(deltas) or None}
     events = [chunk({"role": "assistant", "content": ""})]
     if say.reasoning:
-        details = [{"type": "reasoning.text", "index": 0, "signature": f"signed:{say.reasoning}"}]
+        details = [{"type": "reasoning.text", "index": 0, "signature": signature(say.reasoning)}]
         reasoning = {"reasoning_content": say.reasoning, "reasoning_details": details}
         message |= reasoning
         events.append(chunk(reasoning))
@@ -111,7 +116,7 @@ def _responses(say, deltas, stop, input, output, cached=0):
         items.append(item)
 
     if say.reasoning:
-        item = {"type": "reasoning", "id": "rs_1", "encrypted_content": f"signed:{say.reasoning}"}
+        item = {"type": "reasoning", "id": "rs_1", "encrypted_content": signature(say.reasoning)}
         summary = [{"type": "summary_text", "text": say.reasoning}]
         add({**item, "summary": summary}, "reasoning_summary_text", [say.reasoning])
     if deltas:
@@ -152,7 +157,7 @@ def _anthropic(say, deltas, stop, input, output, cached=0):
         blocks.append(block)
 
     if say.reasoning:
-        signed = {"thinking": say.reasoning, "signature": f"signed:{say.reasoning}"}
+        signed = {"thinking": say.reasoning, "signature": signature(say.reasoning)}
         add({"type": "thinking", **signed}, dict.fromkeys(signed, ""), [(k, k, v) for k, v in signed.items()])
     if deltas:
         add({"type": "text", "text": "".join(deltas)}, {"text": ""}, [("text", "text", d) for d in deltas])
@@ -174,7 +179,7 @@ def _gemini(say, deltas, stop, input, output, cached=0):
     rest = [{"functionCall": {**_id(c), "name": c.name, "args": _as_value(c.arguments)}} for c in say.calls]
     if say.reasoning:
         rest = rest or [{"text": ""}]
-        rest[0]["thoughtSignature"] = f"signed:{say.reasoning}"
+        rest[0]["thoughtSignature"] = signature(say.reasoning)
     counts = {"promptTokenCount": input, "candidatesTokenCount": output, "cachedContentTokenCount": cached}
     usage = {"usageMetadata": counts}
     text = [{"text": "".join(deltas)}] if deltas else []

@@ -1,4 +1,4 @@
-"""Requests as the scripted server sees them: in one neutral form, and judged as the strictest vendor would."""
+"""Requests as the scripted server sees them: in a neutral form, and judged as the strictest vendor would."""
 
 import json
 import re

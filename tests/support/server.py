@@ -54,7 +54,7 @@ class Say:
     calls: list[Call] = field(default_factory=list)
     stop: str | None = None  # end, tool_calls, length, refusal, pause, or a vendor's own word
     usage: tuple[int, ...] = (10, 5)  # input (cached included), output, and perhaps cached
-    reasoning: str = ""  # comes signed, as "signed:" + reasoning
+    reasoning: str = ""  # comes with `replies.signature(reasoning)`
     delay: float = 0  # seconds before the response
     gap: float = 0  # seconds between a stream's events
     cut: str = ""  # before the model has finished: "close" cleanly, "reset", "stall", or send an "error"

@@ -22,13 +22,13 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from treadle.core._errors import ConfigError
-from treadle.core._exchange import Delta, Fault, Reply
+from treadle.core._exchange import Delta, Fault, Reply, TextDelta
 from treadle.core._messages import Assistant
 from treadle.models import _sessions
 from treadle.models._address import Address
 from treadle.models._vendors import Vendor
 from treadle.wire._codec import Codec, Prepared
-from treadle.wire._failures import FilteredPrompt, RejectedCall, failure
+from treadle.wire._failures import FilteredPrompt, RejectedCall, StaleEcho, failure
 from treadle.wire._reader import Reader
 
 _MAX_ERROR_BYTES = 2**18
@@ -65,7 +65,13 @@ class Endpoint:
         self, prepared: Prepared, cap: int | None, on_deltas: Callable[[list[Delta]], None] | None
     ) -> Reply:
         try:
-            reply = await self._exchange(prepared, cap, on_deltas)
+            try:
+                reply = await self._exchange(prepared, cap, on_deltas)
+            except StaleEcho:  # it cost nothing, and losing the reasoning beats losing the run
+                request = self.codec.without_echoes(prepared.request)
+                if request is None:
+                    raise
+                reply = await self._exchange(self.codec.prepare(request), cap, on_deltas)
         except RejectedCall as rejected:
             detail, feedback = self._redact(str(rejected)), self._redact(rejected.feedback)
             return Reply(Assistant(), "unusable", detail=detail, feedback=feedback)
@@ -107,7 +113,10 @@ class Endpoint:
                 await self._read(response.content, reader, on_deltas, deadline)
             finally:
                 response.close()  # a response that was read to its end has given its connection back already
-        return reader.finish()
+        reply = reader.finish()
+        if on_deltas is not None and reader.is_plain and reply.message.text:
+            on_deltas([TextDelta(reply.message.text)])
+        return reply
 
     async def _read(
         self,
@@ -180,6 +189,9 @@ class Endpoint:
     def _redact(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "[redacted]")
+            if "…" in text:  # a quotation may have been cut in the middle of it
+                for length in range(len(secret), _SHORTEST_SECRET - 1, -1):
+                    text = text.replace(f"{secret[:length]}…", "[redacted]…")
         return text
 
 

@@ -10,12 +10,13 @@ from collections.abc import AsyncGenerator
 import aiohttp
 
 _IDLE_S = 0.05
+_MANY_LOOPS = 32
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30)
 
 
 class _Connector(aiohttp.TCPConnector):
     def __del__(self, _warnings: object = None) -> None:
-        """A loop that ends without shutting down leaves idle sockets to the collector. That is no one's bug."""
+        """Stay silent: a loop that ends without shutting down leaves idle sockets to the collector."""
 
 
 class _Pool:
@@ -31,7 +32,8 @@ class _Pool:
         try:
             yield
         finally:
-            _pools.pop(loop, None)
+            if _pools.get(loop) is self:
+                _pools.pop(loop, None)
             await self.session.close()
 
 
@@ -42,9 +44,7 @@ _inherited: list[_Pool] = []
 async def session(loop: asyncio.AbstractEventLoop) -> aiohttp.ClientSession:
     pool = _pools.get(loop)
     if pool is None:
-        for other in list(_pools):
-            if other.is_closed() and (abandoned := _pools.pop(other, None)):
-                abandoned.session.detach()
+        _drop_abandoned(loop.time())
         pool = _pools[loop] = _Pool(loop)
         await anext(pool.lifetime)
     now = loop.time()
@@ -54,6 +54,14 @@ async def session(loop: asyncio.AbstractEventLoop) -> aiohttp.ClientSession:
         await asyncio.sleep(0)
         await asyncio.sleep(0)
     return pool.session
+
+
+def _drop_abandoned(now: float) -> None:
+    """Let go of loops that were closed without shutting down and, where they pile up, of those just left."""
+    for loop, pool in _pools.copy().items():
+        is_left = len(_pools) > _MANY_LOOPS and not loop.is_running() and now - pool.used_at > 1
+        if (is_left or loop.is_closed()) and _pools.pop(loop, None):
+            pool.session.detach()
 
 
 def _leave_to_parent() -> None:

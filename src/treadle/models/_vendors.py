@@ -140,7 +140,7 @@ def split_name(name: str) -> tuple[str, str]:
     if prefix not in VENDORS:
         raise ConfigError(
             f"The model {name!r} has no known vendor prefix. Write 'vendor:name', where vendor is one of "
-            f"{', '.join(sorted(VENDORS))}. For any other server, use Model('openai-chat:NAME', base_url=...)."
+            f"{', '.join(sorted(VENDORS))}. For another server, use Model('openai-chat:NAME', base_url=...)."
         )
     if not model.strip() and prefix != "local":
         raise ConfigError(f"{name!r} names a vendor but no model. Write '{prefix}:NAME'.")

@@ -177,7 +177,7 @@ class AnthropicCodec(Codec):
                 blocks.append(extras)
             elif content.strip():
                 blocks.append({"type": "text", "text": content, **extras})
-        if all(block["type"].endswith("thinking") for block in blocks):
+        if all(block["type"] in ("thinking", "redacted_thinking") for block in blocks):
             return []
         return [{"role": "assistant", "content": blocks}]
 
@@ -186,9 +186,8 @@ class AnthropicCodec(Codec):
 
     def _result(self, result: ToolResult) -> Json:
         text = result.text if result.text.strip() else ""
-        content = (
-            [_block(part) for part in (text, *result.images) if part] if result.images else text or EMPTY
-        )
+        parts: tuple[str | Image, ...] = (text, *result.images) if text else result.images
+        content = [_block(part) for part in parts] if result.images else text or EMPTY
         block: Json = {
             "type": "tool_result",
             "tool_use_id": legal_id(result.call_id, self.legal_ids),

@@ -38,11 +38,10 @@ def read_call(call_id: Any, name: Any, arguments: Any) -> Call:
         return Call(call_id, name, {}, fault)
 
 
-def quote(text: str) -> str:
+def quote(text: str, limit: int = MAX_QUOTED_CHARS) -> str:
     """Outside text, made short and safe enough to go in a message."""
-    left_out = len(text) - MAX_QUOTED_CHARS
-    if left_out > 0:
-        text = f"{text[:MAX_QUOTED_CHARS]}… ({left_out} more characters)"
+    if len(text) > limit:
+        text = f"{text[:limit]}…"
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -117,14 +117,16 @@ class Codec(ABC):
         size = images = 0
         if previous is not None and previous.codec is self:
             pieces, size, images = _unchanged(previous, messages)
+        added = []
         for index in range(len(pieces), len(messages)):
-            piece = self._piece(messages, index, first=not size)
-            pieces += (piece,)
+            added.append(self._piece(messages, index, first=not size))
             pictures, data_size = _pictures(messages[index])
-            size += len(piece) - data_size
+            size += len(added[-1]) - data_size
             images += pictures
         head = self._cached_head(request)
-        return Prepared(request, len(head) + size + self._tail_size, images, self, head, pieces, size)
+        return Prepared(
+            request, len(head) + size + self._tail_size, images, self, head, (*pieces, *added), size
+        )
 
     def body(self, prepared: Prepared, *, stream: bool, cap: int | None = None) -> bytes:
         """The bytes to send. `cap` is a budget's, and nothing in the settings can lift it."""
@@ -137,6 +139,16 @@ class Codec(ABC):
         else:
             tail = self._encoded_tail(request, stream, cap)
         return b"".join((prepared.head, *prepared.pieces, self._ending(prepared), tail))
+
+    def without_echoes(self, request: Request) -> Request | None:
+        """The request as another vendor would get it, or None where that makes no difference."""
+        messages = tuple(
+            Assistant(message.text, message.calls)
+            if isinstance(message, Assistant) and self._echo(message)
+            else message
+            for message in request.messages
+        )
+        return None if messages == request.messages else request.replace(messages=messages)
 
     def _awaits_user(self, message: Message) -> bool:
         """Only the vendor that paused a turn can pick it up. Any other needs the user to speak next."""

@@ -22,6 +22,7 @@ _OVERFLOW = (
     r"|maximum prompt length|longer than the model's context length|exceeds the available context size"
     r"|exceed context limit|input is too long"
 )
+_STALE_ECHO = r"thinking\W+block|invalid_encrypted_content|(corrupted|invalid) thought.signature"
 _SPENT = (
     r"insufficient_quota|credit_balance_exhausted|_(spend|usage)_limit_(exceeded|reached)|billing_error"
     r"|billing_hard_limit|billing_not_active|credit balance is too low|api usage limits"
@@ -50,6 +51,10 @@ class FilteredPrompt(Fault):
     """A refusal that came as an error."""
 
 
+class StaleEcho(Fault):
+    """The vendor no longer takes its own signed reasoning, as after an edit to what came before it."""
+
+
 def failure(body: Any, status: int | None = None) -> Fault:
     """Judge an error: a parsed body, or its text. `status` is None where the response claimed success."""
     error = _innermost(body)
@@ -64,6 +69,8 @@ def failure(body: Any, status: int | None = None) -> Fault:
     kind = _kind(status or _implied_status(error, labels), evidence)
     if re.search(_TOOLS_OFF, evidence):
         kind, message = "fatal", f"{message} {TOOL_CALLING_FIX}"
+    if status == 400 and kind == "fatal" and re.search(_STALE_ECHO, evidence):
+        return StaleEcho(f"HTTP 400: {message}", kind)
     delay = re.search(r'"retryDelay": "(\d{1,9}(?:\.\d+)?)s"', details)
     return Fault(
         f"HTTP {status}: {message}" if status else message,

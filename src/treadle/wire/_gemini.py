@@ -21,7 +21,7 @@ _REFUSALS = (
     *("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION", "ESCALATION", "PROMPT_BLOCKED"),
 )
 _BAD_CALLS = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS", "MALFORMED_RESPONSE")
-_MODES = {"none": {"mode": "NONE"}, "required": {"mode": "ANY"}}
+_MODES: dict[str, Json] = {"none": {"mode": "NONE"}, "required": {"mode": "ANY"}}
 
 
 class GeminiReader(Reader):
@@ -112,7 +112,9 @@ class GeminiCodec(Codec):
         return f"/v1beta/{quote(name)}:{'streamGenerateContent?alt=sse' if stream else 'generateContent'}"
 
     def _adopt(self, settings: Json) -> Json:
-        settings = _camel_case(settings)
+        for name in ("generation_config", "tool_config"):
+            if name in settings:
+                settings |= _camel_case({name: settings.pop(name)})
         return {**settings, "generationConfig": _camel_case(self._generation(settings))}
 
     def _generation(self, fields: Json) -> Json:

@@ -1,6 +1,6 @@
 """The order and trimmings of a turn that a vendor wants back whole, without a second copy of its content.
 
-A layout is a list of slots: `["text", length, extras]`, `["call", None, extras]` or `["opaque", None, block]`.
+Its slots are `["text", length, extras]`, `["call", None, extras]` or `["opaque", None, block]`.
 Text and calls stay on the message, where the runtime and middleware may change them.
 """
 

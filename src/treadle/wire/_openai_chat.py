@@ -57,8 +57,10 @@ class ChatReader(Reader):
             for choice in choices:
                 if choice.get("index"):
                     continue
-                if delta := choice.get("delta") or choice.get("message"):
+                if delta := choice.get("delta"):
                     self._read_message(delta)
+                elif choice.get("message") and not (self._text or self._calls.drafts()):
+                    self._read_message(choice["message"])  # after deltas, it would only repeat them
                 if choice.get("finish_reason") or "error" in choice:
                     self._read_ending(choice)
         elif "error" in (event.get("object"), event.get("type")):

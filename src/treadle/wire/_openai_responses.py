@@ -86,7 +86,7 @@ class ResponsesReader(Reader):
             elif item["type"] == "function_call":
                 call = read_call(item.get("call_id"), item.get("name"), item.get("arguments"))
                 layout.add_call(call, rest_of(item, *dropped, "call_id", "name", "arguments"))
-            else:
+            elif item["type"]:
                 layout.add_opaque({key: value for key, value in item.items() if value is not None})
         usage = response.get("usage") or {}
         details = usage.get("input_tokens_details")

@@ -38,12 +38,12 @@ class Reader(ABC):
     def __init__(self, origin: str, tools: Sequence[Declaration]) -> None:
         self.ended = False  # the stream's end marker has come
         self.progress = 0  # grows with each event that is more than a sign of life
+        self.is_plain = False  # the response is one JSON body, so it gives no deltas
         self._origin = origin
         self._tools = tools
         self._deltas: list[Delta] = []
         self._events: EventParser | None = None
         self._body = bytearray()
-        self._is_plain = False
         self._size = 0
         self._irregular = False  # some of the JSON needed the lenient parser
 
@@ -65,16 +65,22 @@ class Reader(ABC):
             raise Fault(f"The response is over {MAX_RESPONSE_BYTES >> 20} MiB.", "fatal", billed=True)
         if self._events is None:
             self._body += chunk
-            if self._is_plain or _BOM.startswith(self._body):
+            if self.is_plain or _BOM.startswith(self._body):
                 return []
             self._body = self._body.removeprefix(_BOM).lstrip()
-            self._is_plain = self._body.startswith((b"{", b"["))
-            if self._is_plain or not self._body:
+            self.is_plain = self._body.startswith((b"{", b"["))
+            if self.is_plain or not self._body:
                 return []
             self._events, chunk = EventParser(), bytes(self._body)
         deltas = self._deltas = []
-        self._read_events(self._events.feed(chunk))
-        return [type(delta)(clean_text(delta.text)) for delta in deltas] if self._irregular else deltas
+        try:
+            self._read_events(self._events.feed(chunk))
+            if self._irregular:
+                return [type(delta)(clean_text(delta.text)) for delta in deltas]
+            "".join([delta.text for delta in deltas])  # the quickest check that each is text
+        except _MISSHAPEN as error:
+            raise _unreadable(error) from None
+        return deltas
 
     def finish(self) -> Reply:
         try:
@@ -95,23 +101,20 @@ class Reader(ABC):
             self._read_body(item)
 
     def _read_events(self, events: list[bytes]) -> None:
-        try:
-            for data in events:
-                if self.ended:
-                    return
-                data = data.strip()
-                if data[:1] == b"{":
-                    event = self._parse(data)
-                    if event.get("error"):
-                        raise failure(event)
-                    self.progress += 1
-                    self._read_event(event)
-                elif data == b"[DONE]":
-                    self.ended = True
-                elif data.startswith(b"[") and b'"error"' in data:
-                    raise failure(data.decode(errors="replace"))
-        except _MISSHAPEN as error:
-            raise _unreadable(error) from None
+        for data in events:
+            if self.ended:
+                return
+            data = data.strip()
+            if data[:1] == b"{":
+                event = self._parse(data)
+                if event.get("error"):
+                    raise failure(event)
+                self.progress += 1
+                self._read_event(event)
+            elif data == b"[DONE]":
+                self.ended = True
+            elif data.startswith(b"[") and b'"error"' in data:
+                raise failure(data.decode(errors="replace"))
 
     def _parse(self, data: bytes | bytearray) -> Any:
         if not self.OBJECT_ARGUMENTS.search(data):
@@ -125,10 +128,10 @@ class Reader(ABC):
     def _conclude(
         self, reason: str | None, text: str, calls: Sequence[Call], echo: Any, tokens: Tokens, why: str = ""
     ) -> Reply:
-        """The reply, given the vendor's `reason` for ending, its data to `echo`, and its own word on `why`."""
+        """The reply, given the vendor's `reason` for ending, its data to `echo`, and its word on `why`."""
         if not reason:
-            stray = self._events.stray if self._events else b"" if self.progress else self._body
-            began = f" It began: {bytes(stray[:200]).decode(errors='replace')!r}" if stray else ""
+            stray = self._events.stray if self._events else self._body
+            began = f" It held: {quote(stray[:1000].decode(errors='replace'), 300)!r}" if stray else ""
             message = f"The response ended before the model said that it had finished.{began}"
             raise Fault(message, "passing", billed=True)
         text = clean_text(text)
