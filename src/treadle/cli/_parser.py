@@ -99,7 +99,7 @@ def _show(parser: ArgumentParser) -> None:
 
 def _worker(parser: ArgumentParser) -> None:
     parser.add_argument("agent", metavar="FILE_OR_MODULE:AGENT", help="an Agent with a PostgreSQL journal")
-    parser.add_argument("--concurrency", metavar="N", type=_positive, help="runs at once")
+    parser.add_argument("--concurrency", metavar="N", type=_positive, help="runs at once (default: 100)")
     _temporal(parser, required=True)
 
 

@@ -5,22 +5,19 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from treadle.cli._terminal import safe, say, write
-from treadle.cli._trace import MOST_CHARS, call_text, cut, follow
+from treadle.cli._trace import MOST_CHARS, Follower, call_text, cut
 from treadle.core._decisions import Approve, Decision, Deny, Settle
 from treadle.runtime._agent import Agent
 from treadle.runtime._result import Pending, Result
-from treadle.runtime._stream import SyncStream
 
 _MARGIN = "  | "
 
 
-def talk_through(
-    agent: Agent[Any], result: Result[Any], follow: Callable[[SyncStream[Any]], Result[Any]] = follow
-) -> Result[Any]:
+def talk_through(agent: Agent[Any], result: Result[Any], follow: Follower) -> Result[Any]:
     """Put each pause to the person, until the run is no longer paused or they leave it so.
 
     The run is stopped while they think, so no tool can write over the question.

@@ -93,7 +93,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
 
     def limits(self) -> Limits:
         values = {name: getattr(self, f"max_{name}", None) for name in Limits.__struct_fields__}
-        return Limits(**{name: value for name, value in values.items() if value is not None})  # type: ignore[arg-type]
+        return Limits(**{name: value for name, value in values.items() if value is not None})
 
     def agent(self, journal: str, *, approves_all: bool) -> Agent[str]:
         agent = Agent(

@@ -46,7 +46,7 @@ def drive(
         result = follow(begin(agent))
         if is_attended() and not args.yes:
             try:
-                result = talk_through(agent, result)
+                result = talk_through(agent, result, follow)
             except KeyboardInterrupt:
                 say()
                 result, was_interrupted = agent.get_sync(result), True

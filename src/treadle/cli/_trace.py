@@ -11,6 +11,8 @@ from treadle.core._errors import ModelError
 from treadle.runtime._result import CallRecord, Pending, Result
 from treadle.runtime._stream import Retrying, StreamEvent, SyncStream, ToolFinished
 
+Follower = Callable[[SyncStream[Any]], Result[Any]]
+
 MOST_CHARS = 300
 
 
