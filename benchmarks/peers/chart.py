@@ -24,7 +24,7 @@ def draw(medians):
     height = 48 + ROW_HEIGHT * max(map(len, medians.values()))
     size = f'width="{2 * PANEL_WIDTH + 20}" height="{height * -(-len(medians) // 2) + 20}"'
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#1f2328">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">',
         f'<rect {size} fill="#fff"/>',
     ]
     for place, (title, figures) in enumerate(medians.items()):
