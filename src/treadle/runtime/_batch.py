@@ -18,10 +18,14 @@ def batch_traffic(usd: float | None) -> Traffic:
     return Traffic(None if usd is None else Scope(Meter(), Limits(steps=None, calls=None, usd=usd)))
 
 
-async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int) -> None:
-    """Take `items` lazily, `concurrency` at a time. An exception cancels the rest and is raised as it is."""
+def check_concurrency(concurrency: object) -> None:
     if isinstance(concurrency, bool) or not isinstance(concurrency, int) or concurrency < 1:
         raise ConfigError(f"concurrency must be a whole number from 1 up, not {concurrency!r}.")
+
+
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int) -> None:
+    """Take `items` lazily, `concurrency` at a time. An exception cancels the rest and is raised as it is."""
+    check_concurrency(concurrency)
     free = asyncio.Semaphore(concurrency)
 
     async def take(item: T) -> None:

@@ -121,17 +121,28 @@ async def _own(
     created: Created | None,
     decisions: Mapping[str, Decision] | None,
 ) -> Result[Any]:
-    log = await store.own(run_id)
-    session.run_id, session.log = run_id, log
+    session.run_id, session.log = run_id, await store.own(run_id)
+    return await carry_on(setup, session, store, created, decisions)
+
+
+async def carry_on(
+    setup: Setup,
+    session: Session,
+    store: Store,
+    created: Created | None = None,
+    decisions: Mapping[str, Decision] | None = None,
+) -> Result[Any]:
+    """Drive the run that `session` owns until it stops, and free it."""
+    run_id, log = session.run_id, session.log
     state = driver = None
     try:
         try:
-            if created and not log.events:
-                state = begin(created)
-                session.unsaved.append(created)
-            else:
-                state = _take_up(session, created, decisions)
-            if _has_work(setup, session, state, is_resume=created is None):
+            state, session.unsaved = take_up(log.events, run_id, created, decisions)
+            if batch := session.traffic.scope:  # What a run spent before a restart counts against its batch.
+                for event in log.events:
+                    batch.meter.count(event)
+            may_unpause = bool(session.unsaved) or setup.approve is not None
+            if has_work(state, run_id, session.deps, is_resume=created is None, may_unpause=may_unpause):
                 driver = Driver(setup, await setup.toolbox(), state, session)
                 await driver.open()
                 await _drive_while_owned(driver, log)
@@ -146,24 +157,27 @@ async def _own(
     return conclude(result)
 
 
-def _take_up(session: Session, created: Created | None, decisions: Mapping[str, Decision] | None) -> State:
-    state = state_of(session.log.events, session.run_id)
+def take_up(
+    events: list[Event], run_id: str, created: Created | None, decisions: Mapping[str, Decision] | None
+) -> tuple[State, list[Event]]:
+    """The state of a run once it is started or given `decisions`, and the events that this adds."""
+    if created and not events:
+        return begin(created), [created]
+    state = state_of(events, run_id)
     if created:
-        check_same_start(state, created, session.run_id)
-    session.unsaved += [stamp(state, event) for event in events_for(state, decisions)]
-    if batch := session.traffic.scope:  # What a run spent before a restart counts against its batch.
-        for event in session.log.events:
-            batch.meter.count(event)
-    return state
+        check_same_start(state, created, run_id)
+    return state, [stamp(state, event) for event in events_for(state, decisions)]
 
 
-def _has_work(setup: Setup, session: Session, state: State, *, is_resume: bool) -> bool:
+def has_work(state: State, run_id: str, deps: Any, *, is_resume: bool, may_unpause: bool) -> bool:
     status = state.status(owned=True)
     if status in FINAL or (status == "truncated" and not is_resume):
         return False
-    if state.has_deps and session.deps is None:
-        raise ConfigError(f"Run {session.run_id} was given deps, which are never stored. Pass deps= again.")
-    return status != "paused" or bool(session.unsaved) or setup.approve is not None
+    if state.has_deps and deps is None:
+        raise ConfigError(
+            f"Run {run_id} was given deps, which are never stored. Pass deps= again, to an Agent."
+        )
+    return status != "paused" or may_unpause
 
 
 async def _drive_while_owned(driver: Driver, log: Log) -> None:

@@ -134,6 +134,7 @@ class Sender:
         finally:
             traffic.land()
         tokens, is_priced = reply.tokens, self._counts_usd or model.given_price or model.is_free
+        is_priced = is_priced or (driver.session.hands_on and model.price)
         usd = self._cost(model, model.name, tokens) if is_priced else None
         size = size_of(prepared) if is_plain else 0
         released = reserved if tokens.input or tokens.output else None  # With no bill, the worst case stands.

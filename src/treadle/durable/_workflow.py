@@ -1,0 +1,46 @@
+"""The workflow: one activity, tried until the run stops.
+
+An activity for each step would cost a hundred times the loop's own work, and meet Temporal's limits on
+payloads and histories. So the journal is the record of a run, and Temporal only keeps someone driving it.
+"""
+
+from __future__ import annotations
+
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, CancelledError
+
+from treadle.durable._tickets import Ticket
+
+ACTIVITY = "treadle.drive"
+UNKNOWN_RUN = "treadle.UnknownRun"  # the failure of a worker whose journal doesn't hold the run
+
+# A frozen worker's open polls each swallow a task, and this is how long until that one is sent elsewhere.
+SILENCE = timedelta(seconds=2)
+
+_RETRIES = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=0.5))
+
+
+# The sandbox would import Treadle afresh for each workflow, to guard these few lines.
+@workflow.defn(name="treadle.run", sandboxed=False)
+class RunWorkflow:
+    """Keeps a worker on a run until it stops. `RemoteAgent` starts it, and only `abandon` calls a run off."""
+
+    @workflow.run
+    async def run(self, ticket: Ticket) -> None:
+        while True:
+            try:
+                await workflow.execute_activity(
+                    ACTIVITY,
+                    ticket,
+                    start_to_close_timeout=timedelta(days=365),  # A run has limits of its own.
+                    heartbeat_timeout=SILENCE,
+                    retry_policy=_RETRIES,
+                )
+                return
+            except ActivityError as error:
+                # Cancelled, the run would stay queued with no one to take it up.
+                if not isinstance(error.cause, CancelledError):
+                    raise
