@@ -70,6 +70,11 @@ class Pause(Struct, eq=False):
     def is_open(self) -> bool:
         return self.slot.pause is self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Its slot refers back to it, so pickle must make it before the slot and fill it in after.
+        slots = {"slot": self.slot, "shows": self.shows}
+        return Pause, (self.id, self.reason, None, None, self.decision), (None, slots)
+
 
 class State(Struct, eq=False):
     created: Created
