@@ -48,6 +48,8 @@ class Asker:
 
     async def step(self) -> None:
         driver, sender, state = self._driver, self.sender, self._driver.state
+        if state.slots:  # Results are stored now, since middleware or a rate limit may take its time.
+            await driver.save()
         streams = driver.session.feed is not None and driver.parent is None
         request, can_shrink = self.request(), True
         if self._fitter.is_nearly_full(request):
