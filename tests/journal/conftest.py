@@ -1,5 +1,7 @@
-import pytest
+import sqlite3
+from contextlib import closing
 
+import pytest
 from support.postgres import Postgres
 
 
@@ -15,3 +17,16 @@ def where(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "runs.db")
     return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+def sql(where, request):
+    """Run a statement on the journal from outside."""
+
+    def run(statement):
+        if where.startswith("postgresql:"):
+            return request.getfixturevalue("postgres").sql(statement, where)
+        with closing(sqlite3.connect(where, isolation_level=None)) as connection:
+            return connection.execute(statement.replace("treadle_", "")).fetchall()
+
+    return run

@@ -1,14 +1,13 @@
 """What the driver and the command line may count on from either journal."""
 
 import asyncio
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-
 from support import forks
+
 from treadle.core._errors import ConfigError, JournalError, RunBusy
 from treadle.core._events import Warned
 from treadle.journal import open_journal
@@ -29,20 +28,6 @@ async def texts(journal, run_id):
 @pytest.fixture
 def journal(where):
     return open_journal(where)
-
-
-@pytest.fixture
-def tamper(where, request):
-    """Run SQL on the journal from outside, with `{events}` for its table."""
-
-    def run(statement):
-        if where.startswith("postgresql:"):
-            request.getfixturevalue("postgres").sql(statement.format(events="treadle_events"), where)
-        else:
-            with closing(sqlite3.connect(where, isolation_level=None)) as connection:
-                connection.execute(statement.format(events="events"))
-
-    return run
 
 
 async def test_the_next_owner_gets_the_stored_events_and_adds_to_them(journal):
@@ -204,11 +189,12 @@ async def test_a_forked_child_can_neither_write_to_nor_free_its_parents_run(jour
 
 
 @pytest.mark.parametrize(
-    "damage", ["DELETE FROM {events} WHERE seq = 1", "UPDATE {events} SET event = 'junk' WHERE seq = 1"]
+    "damage",
+    ["DELETE FROM treadle_events WHERE seq = 1", "UPDATE treadle_events SET event = 'junk' WHERE seq = 1"],
 )
-async def test_a_damaged_run_is_refused_and_can_be_deleted(journal, tamper, damage):
+async def test_a_damaged_run_is_refused_and_can_be_deleted(journal, sql, damage):
     await store(journal, "a", "one", "two", "three")
-    tamper(damage)
+    sql(damage)
     for method in (journal.own, journal.own, journal.read):
         with pytest.raises(JournalError, match="'a' is damaged"):
             await method("a")

@@ -12,8 +12,8 @@ import time
 from contextlib import closing
 
 import pytest
-
 from support import forks
+
 from treadle.core._errors import JournalError, RunBusy
 from treadle.core._events import Warned
 from treadle.journal import _locks, _sqlite, open_journal

@@ -11,10 +11,10 @@ import pytest
 PATIENCE_S = 60
 
 
-def _context():
+def _context(method="fork"):
     if not hasattr(os, "fork"):
         pytest.skip("This system has no fork.")
-    return multiprocessing.get_context("fork")
+    return multiprocessing.get_context(method)
 
 
 def event():
@@ -34,10 +34,13 @@ class Killed(Exception):
 
 
 class Child:
-    """Calls a function in another process. Leaving its `with` block kills that process."""
+    """Calls a function in another process. Leaving its `with` block kills that process.
 
-    def __init__(self, function, *arguments):
-        context = _context()
+    A `fresh` one is a new interpreter instead of a fork.
+    """
+
+    def __init__(self, function, *arguments, fresh=False):
+        context = _context("spawn" if fresh else "fork")
         self._answers, answer = context.Pipe(duplex=False)
         self._process = context.Process(target=_answer, args=(answer, function, arguments))
         with warnings.catch_warnings():
@@ -61,10 +64,10 @@ class Child:
     def has_ended(self, within_s):
         return self._answers.poll(within_s)
 
-    def result(self):
+    def result(self, within_s=PATIENCE_S):
         """What the function returned. Raises what it raised, or `Killed`."""
         with self:
-            assert self.has_ended(PATIENCE_S), "the child hangs"
+            assert self.has_ended(within_s), "the child hangs"
             try:
                 value, error = self._answers.recv()
             except EOFError:

@@ -57,11 +57,7 @@ class Postgres:
 
     def sql(self, statement, url=None):
         """Run a statement, and return its rows if it has any."""
-        import psycopg
-
-        with psycopg.connect(url or self.url(), autocommit=True) as connection:
-            cursor = connection.execute(statement)
-            return cursor.fetchall() if cursor.description else None
+        return _execute(statement, url or self.url())
 
     def start(self):
         self._run("pg_ctl", "start", "--wait", "--pgdata=data", "--log=log")
@@ -100,6 +96,20 @@ class Postgres:
         if done.returncode:
             log = self._home / "log"
             raise RuntimeError(f"{program} failed: {done.stderr}{log.read_text() if log.exists() else ''}")
+
+
+def expire_leases(where):
+    """Spare a test the seconds for which dead owners keep their runs. On SQLite they don't."""
+    if where.startswith("postgresql:"):
+        _execute("DO $$ BEGIN DELETE FROM treadle_leases; EXCEPTION WHEN undefined_table THEN END $$", where)
+
+
+def _execute(statement, url):
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else None
 
 
 def _server_user():

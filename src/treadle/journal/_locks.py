@@ -91,7 +91,7 @@ class RunLocks:
                 found = os.stat(path)
                 locks = next((one for one in cls._open if os.path.samestat(os.fstat(one._fd), found)), None)
             if locks is None:
-                locks = cls(os.open(path, os.O_RDWR | os.O_CREAT, like.st_mode & 0o666))
+                locks = cls(os.open(path, os.O_RDWR | os.O_CREAT, like.st_mode & 0o666 | 0o600))
                 cls._open.append(locks)
                 if sys.platform != "win32" and os.geteuid() == 0:
                     with suppress(OSError):  # as SQLite does, so that a look under sudo shuts no one out
