@@ -22,7 +22,8 @@ class Document(HTMLParser):
         self.feed(html)
 
     def handle_starttag(self, tag, attrs):
-        self.elements.append((tag, *(name for name, _ in attrs)))
+        if attrs != [("class", "tick")]:  # How many of these there are depends on how long the run took.
+            self.elements.append((tag, *(name for name, _ in attrs)))
 
     def handle_data(self, data):
         self.text += data

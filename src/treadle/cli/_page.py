@@ -118,7 +118,7 @@ class _Timeline:
             "div.cells.head",
             tag("span.number", "Step"),
             tag("span", "What happened"),
-            tag("span.axis", (tag("span", label) for label in labels)),
+            tag("span.axis", (tag("span.tick", label) for label in labels)),
             (tag("span.figure", name) for name in ("Time", "In", "Out", "Cost")),
         )
         kinds = (("model", "model"), ("read", "read"), ("write", "changes something"), ("failed", "failed"))
