@@ -71,6 +71,7 @@ def escape_logs() -> None:
 
     if logging.lastResort:
         logging.lastResort.setFormatter(Formatter())
+        logging.getLogger("treadle").addHandler(logging.lastResort)
 
 
 class _Escaping(io.TextIOWrapper):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import msgspec
@@ -29,14 +30,15 @@ _PROVIDERS = {
     "xai": "x_ai",
 }
 _FINISH_REASONS = {"end": "stop", "tool_calls": "tool_call", "refusal": "content_filter", "unusable": "error"}
+_calling: ContextVar[Slot | None] = ContextVar("calling", default=None)  # which gives a sub-agent its name
 
 
 class _Span(Span):
     def __init__(self, span: trace.Span, captures: bool) -> None:
-        self.span, self._captures = span, captures
+        self.span, self.captures = span, captures and span.is_recording()
 
     def capture(self, name: str, value: object) -> None:
-        if self._captures:
+        if self.captures:
             self.span.set_attribute(
                 name, value if isinstance(value, str) else msgspec.json.encode(value).decode()
             )
@@ -97,7 +99,11 @@ class OpenTelemetry(Tracing):
     def run(self, state: State) -> Iterator[Span]:
         meter = state.meter
         input_before, output_before = meter.input_tokens, meter.output_tokens
-        with self._span("invoke_agent", "", trace.SpanKind.INTERNAL, **_model(self._model)) as span:
+        attributes, slot = _model(self._model), _calling.get()
+        name = slot.plan.tool if slot and slot.child is state else ""
+        if name:
+            attributes["gen_ai.agent.name"] = name
+        with self._span("invoke_agent", name, trace.SpanKind.INTERNAL, **attributes) as span:
             try:
                 yield span
             finally:
@@ -105,20 +111,23 @@ class OpenTelemetry(Tracing):
                 span.span.set_attribute("treadle.run.status", status)
                 span.span.set_attribute("gen_ai.usage.input_tokens", meter.input_tokens - input_before)
                 span.span.set_attribute("gen_ai.usage.output_tokens", meter.output_tokens - output_before)
-                if status not in ("done", "paused"):
+                if state.stopped and status in ("paused", "limit"):  # Other reasons may quote a model.
+                    span.span.set_attribute("treadle.run.reason", state.stopped.reason or "")
+                if status not in ("done", "paused", "running"):  # A worker that leaves hands it on running.
                     span.fail(status)
 
     @contextmanager
     def request(self, model: Model, request: Request) -> Iterator[Span]:
         attributes = _model(model)
-        with self._span(
-            "chat", attributes["gen_ai.request.model"], trace.SpanKind.CLIENT, **attributes
-        ) as span:
-            if self._captures:
+        operation = "generate_content" if model.name.startswith("gemini:") else "chat"
+        name = attributes["gen_ai.request.model"]
+        with self._span(operation, name, trace.SpanKind.CLIENT, **attributes, **_server(model)) as span:
+            if span.captures:
+                span.capture("gen_ai.input.messages", list(_messages(request.messages)))
+            if request.instructions:
                 span.capture(
                     "gen_ai.system_instructions", [{"type": "text", "content": request.instructions}]
                 )
-                span.capture("gen_ai.input.messages", list(_messages(request.messages)))
             yield span
 
     @contextmanager
@@ -131,12 +140,24 @@ class OpenTelemetry(Tracing):
         }
         with self._span("execute_tool", name, trace.SpanKind.INTERNAL, **attributes) as span:
             span.capture("gen_ai.tool.call.arguments", call.arguments)
-            yield span
+            token = _calling.set(slot)
+            try:
+                yield span
+            finally:
+                _calling.reset(token)
 
 
 def _model(model: Model) -> dict[str, str]:
     vendor, _, name = model.name.partition(":")
     return {"gen_ai.provider.name": _PROVIDERS.get(vendor, vendor), "gen_ai.request.model": name or vendor}
+
+
+def _server(model: Model) -> dict[str, Any]:
+    endpoint = getattr(model, "_endpoint", None)  # The embedded model and scripted ones have none.
+    if endpoint is None:
+        return {}
+    host, _, port = endpoint._authority.rpartition(":")
+    return {"server.address": host.strip("[]"), "server.port": int(port)}
 
 
 def _messages(messages: Iterable[Message]) -> Iterator[dict[str, Any]]:

@@ -83,7 +83,8 @@ class Sender:
                 last = fault
             self._models.append(self._models.pop(0))
             if left:
-                logger.warning("Falling back to %s. %s", self.model.name, reasons[-1])
+                failed = self._models[-1].name
+                logger.warning("%s failed (%s). Falling back to %s", failed, last.kind, self.model.name)
                 self._announce_retry(reasons[-1], 0.0)
         raise ModelError(" ".join(reasons), self._driver.result()) from last
 
@@ -128,7 +129,8 @@ class Sender:
                 raise
             if fault.kind == "rate_limit":
                 traffic.slow_down(delay_s)
-            logger.info("%s failed, and is asked again in %.1f s: %s", model.name, delay_s, fault)
+            # Only the kind is logged, because a vendor's message may quote the prompt.
+            logger.info("%s failed (%s), and is asked again in %.1f s", model.name, fault.kind, delay_s)
             self._announce_retry(str(fault), delay_s)
             return delay_s
         finally:
