@@ -172,13 +172,40 @@ def test_a_full_server_starts_no_write_and_the_run_goes_on_later(where, sql, led
     assert list(ledger) == [(0,), (1,)]
 
 
-async def test_commits_are_synced_even_where_the_server_is_set_not_to(where, sql):
+async def test_a_writes_start_is_synced_even_where_the_server_is_set_not_to(where, sql, ledger):
     await open_journal(where).run_ids()
-    sql("ALTER TABLE treadle_events ADD synced text DEFAULT current_setting('synchronous_commit')")
-    log = await open_journal(f"{where}?options=-csynchronous_commit%3Doff").own("job")
-    log.append(Warned("one"))
+    sql("""
+        CREATE TABLE commits (type text, synced text);
+        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            INSERT INTO commits VALUES (NEW.event::json ->> 'type', current_setting('synchronous_commit'));
+            RETURN NULL;
+        END $$;
+        CREATE CONSTRAINT TRIGGER at_commit AFTER INSERT ON treadle_events INITIALLY DEFERRED
+        FOR EACH ROW EXECUTE FUNCTION note()
+    """)
+    with Server(two_payments) as server:
+        await payer(server, f"{where}?options=-csynchronous_commit%3Doff", ledger).run("Pay")
+    assert sql("SELECT DISTINCT * FROM commits WHERE type ~ 'Call|Stopped' ORDER BY type") == [
+        ("CallFinished", "off"),
+        ("CallStarted", "on"),
+        ("Stopped", "on"),
+    ]
+
+
+@pytest.mark.parametrize("later", [[], [Warned("later")]])
+async def test_events_that_a_crashed_server_forgot_are_sent_again(where, sql, later):
+    journal = open_journal(where)
+    log = await journal.own("job")
+    log.append(Warned("synced"))
+    await log.flush(sync=True)
+    log.append(Warned("forgotten"))
+    await log.flush()
+    # What a crash does when it comes at the wrong moment.
+    sql("DELETE FROM treadle_events WHERE seq = 1; UPDATE treadle_leases SET stored = 1")
+    for event in later:
+        log.append(event)
     await log.close()
-    assert sql("SELECT synced FROM treadle_events") == [("on",)]
+    assert await journal.read("job") == ([Warned("synced"), Warned("forgotten"), *later], False)
 
 
 async def test_errors_name_the_cause_and_never_the_password(postgres, where, monkeypatch):

@@ -292,7 +292,10 @@ def soak(job, where, folder, kills, seed):
     with _rehearsed(JOBS[job], where, folder) as (new_trial, requests, lifetime_s):
         while totals["kills"] < kills:
             trial = new_trial(f"soak-{totals['runs']}")
+            began = time.monotonic()
             while not trial.live(kill_after_s=dice.uniform(0, lifetime_s) if trial.kills < 8 else None):
                 pass
+            if not trial.kills:  # the machine is less busy than at the rehearsal
+                lifetime_s = time.monotonic() - began
             totals += _tally(trial, requests)
     return totals

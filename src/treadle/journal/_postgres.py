@@ -4,6 +4,9 @@ An owner holds a lease, under an epoch drawn afresh each time a run is taken. Ev
 that locks the lease and checks the epoch. So a takeover waits for an append under way, the new owner reads
 all that the old one will ever store, and a frozen client holds no lock.
 
+As on SQLite, only a flush with `sync` waits for the disk. A server that crashes may forget the others, so the
+owner keeps their events until the next sync, and sends them again if the lease's count of them falls short.
+
 A run's statements all go through one of a few workers, in order, each with a connection of its own.
 """
 
@@ -17,6 +20,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, LiteralString, TypeVar
 from weakref import WeakSet
 
@@ -31,12 +35,14 @@ T = TypeVar("T")
 _CONNECTIONS = 8
 _IDLE_S = 30.0
 _RENEW_S = 1.0
+_MOST_UNSYNCED_EVENTS = 200
+_MOST_UNSYNCED_BYTES = 1 << 20
 
 # No one can renew while the server is down, so its start counts as a renewal.
 _LIVE = "greatest(lease.renewed, pg_postmaster_start_time()) > clock_timestamp() - interval '4 s'"
 _TAKE = f"""
-INSERT INTO treadle_leases AS lease VALUES ($1, $2, clock_timestamp())
-ON CONFLICT (run_id) DO UPDATE SET epoch = $2, renewed = clock_timestamp()
+INSERT INTO treadle_leases AS lease VALUES ($1, $2, clock_timestamp(), 0)
+ON CONFLICT (run_id) DO UPDATE SET epoch = $2, renewed = clock_timestamp(), stored = 0
 WHERE $3 OR lease.epoch = $2 OR NOT {_LIVE}
 RETURNING 1
 """
@@ -46,16 +52,18 @@ WHERE (run_id, epoch) IN (SELECT * FROM unnest($1::text[], $2::bigint[]))
 RETURNING epoch
 """
 _FREE = "DELETE FROM treadle_leases WHERE run_id = $1 AND epoch = $2 RETURNING 1"
-# A conflict is this owner's own earlier try. The separator, U+001E, never occurs in JSON.
+# $3 holds events, parted by U+001E, which never occurs in JSON. They go from seq $4 up to $5, provided that
+# the server has those up to $6, and $7 asks for a sync. A conflict is this owner's own earlier try.
 _APPEND = """
-WITH lease AS (SELECT FROM treadle_leases WHERE run_id = $1 AND epoch = $2 FOR SHARE),
-stored AS (
+WITH lease AS (
+    UPDATE treadle_leases SET stored = $5 WHERE run_id = $1 AND epoch = $2 AND stored >= $6 RETURNING 1
+), appended AS (
     INSERT INTO treadle_events (run_id, seq, event)
-    SELECT $1, $3::integer + number - 1, event
-    FROM lease, unnest(string_to_array(convert_from($4, 'UTF8'), chr(30))) WITH ORDINALITY new (event, number)
+    SELECT $1, $4::integer + number - 1, event
+    FROM lease, unnest(string_to_array(convert_from($3, 'UTF8'), chr(30))) WITH ORDINALITY new (event, number)
     ON CONFLICT DO NOTHING
 )
-SELECT 1 FROM lease
+SELECT CASE WHEN NOT $7 THEN set_config('synchronous_commit', 'off', true) END FROM lease
 """
 # The first row is the run's standing, seen at the same moment as its events.
 _READ = f"""
@@ -90,8 +98,9 @@ class PostgresLog:
         self._journal = journal
         self._lane = journal.lane(run_id)
         self._renewer = journal.renewer
-        self._queued: list[bytes] = []
-        self._stored = 0
+        self._synced = 0
+        self._queued: list[bytes] = []  # all that come after the synced events
+        self._sent = 0  # how many of those the server has acknowledged
         self._is_lost = False
         self._callbacks: list[Callable[[], None]] = []
 
@@ -99,8 +108,8 @@ class PostgresLog:
         self._queued.append(encode(event))
 
     async def flush(self, *, sync: bool = False) -> None:
-        if self._queued or self._is_lost:  # every commit is synced
-            await self._do(self._store)
+        if self._queued or self._is_lost:
+            await self._do(partial(self._store, sync))
 
     def on_lost(self, callback: Callable[[], None]) -> None:
         self._callbacks.append(callback)
@@ -131,12 +140,12 @@ class PostgresLog:
         except JournalError:
             self.finish(deadline)
             raise
-        self._stored = len(self.events)
+        self._synced = len(self.events)  # the lease's commit has synced all before it
 
     def finish(self, deadline: float) -> None:
         try:
             if self._queued:
-                self._store(deadline)
+                self._store(True, deadline)
         finally:
             if self._renewer.remove(self):
                 with suppress(JournalError):  # the lease then runs out by itself
@@ -157,17 +166,26 @@ class PostgresLog:
             raise busy(self.run_id)
         self._renewer.add(self)
 
-    def _store(self, deadline: float) -> None:
+    def _store(self, sync: bool, deadline: float) -> None:
         batch = self._queued[:]
         if self._is_lost:
             raise lost(self.run_id)
-        if not batch:
+        if len(batch) == (0 if sync else self._sent):
             return
-        if not self._execute(_APPEND, self._stored, b"\x1e".join(batch), deadline=deadline):
+        sync = sync or len(batch) > _MOST_UNSYNCED_EVENTS or sum(map(len, batch)) > _MOST_UNSYNCED_BYTES
+
+        def append(skip: int) -> bool:
+            first, end = self._synced + skip, self._synced + len(batch)
+            events = b"\x1e".join(batch[skip:])
+            return bool(self._execute(_APPEND, events, first, end, skip and first, sync, deadline=deadline))
+
+        if not (append(self._sent) or append(0)):
             self.lose()
             raise lost(self.run_id)
-        del self._queued[: len(batch)]
-        self._stored += len(batch)
+        if sync:
+            del self._queued[: len(batch)]
+            self._synced += len(batch)
+        self._sent = 0 if sync else len(batch)
 
     def _execute(self, query: LiteralString, *parameters: Any, deadline: float) -> list[Any]:
         return self._lane.connection.execute(query, (self.run_id, self.epoch, *parameters), deadline)

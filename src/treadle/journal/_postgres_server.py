@@ -36,7 +36,8 @@ CREATE TABLE IF NOT EXISTS treadle_events (
 CREATE TABLE IF NOT EXISTS treadle_leases (
     run_id text COLLATE "C" PRIMARY KEY,
     epoch bigint NOT NULL,
-    renewed timestamptz NOT NULL
+    renewed timestamptz NOT NULL,
+    stored integer NOT NULL
 );
 CREATE TABLE IF NOT EXISTS treadle_format (version integer PRIMARY KEY);
 DO $$ BEGIN
