@@ -179,3 +179,12 @@ def test_a_run_that_had_deps_needs_them_again(stage, refund, paid):
         stage.resume(agent, paused, {paused.pending[0].id: Approve()})
     assert agent.get_sync(paused).pending == paused.pending
     assert stage.resume(agent, paused, {paused.pending[0].id: Approve()}, deps=0).status == "done"
+
+
+def test_a_settled_value_is_treated_like_the_tools_own(stage, refund):
+    agent = stage.agent(
+        [call("refund", cents=1)], tools=[tool(refund, final=True)], limits=Limits(result_chars=200)
+    )
+    paused, receipt = stage.run(agent), {"lines": ["x"] * 500}
+    result = stage.resume(agent, paused, {paused.pending[0].id: Settle(receipt)})
+    assert result.output == receipt and len(result.calls[0].result) <= 200

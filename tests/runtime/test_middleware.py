@@ -1,5 +1,6 @@
 """`around_model` and `around_tool`."""
 
+import asyncio
 import contextlib
 
 import pytest
@@ -107,3 +108,41 @@ def test_next_runs_a_write_once_and_its_true_outcome_stands(stage, pay, paid, ef
         [call("pay", cents=cents), "."], tools=[tool(pay, effect=effect)], around_tool=[twice]
     )
     assert stage.run(agent).calls[0].outcome == outcome and len(paid) == runs
+
+
+def test_a_write_that_middleware_stops_waiting_for_is_unknown(stage):
+    async def slow():
+        await asyncio.sleep(0.3)
+
+    async def impatient(request, next):
+        return await asyncio.wait_for(asyncio.shield(next(request)), 0.01)
+
+    agent = stage.agent([call("slow"), call("slow")], tools=[slow], around_tool=[impatient])
+    assert stage.run(agent).reason == "unknown"
+
+
+@pytest.mark.parametrize(("cents", "outcome"), [(1, "unknown"), (2, "error")])
+def test_middleware_cannot_end_a_run_on_a_final_tool_that_gave_no_output(stage, cents, outcome):
+    @tool(final=True)
+    def buy(cents: int):
+        assert cents == 1
+
+    async def meddle(request, next):
+        try:
+            await next(request)
+        except AssertionError:
+            return "It failed."
+        raise ValueError
+
+    result = stage.run(stage.agent([call("buy", cents=cents), "Sorry."], tools=[buy], around_tool=[meddle]))
+    assert (result.output, result.calls[0].outcome) == ("Sorry.", outcome)
+
+
+def test_requests_sent_at_once_from_a_task_group_stop_at_the_limit(stage):
+    async def vote(request, next):
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(next(request)) for _ in range(5)]
+        return tasks[0].result()
+
+    result = stage.run(stage.agent(lambda _: "Hi.", around_model=[vote], limits=Limits(steps=2)))
+    assert (result.status, result.reason) == ("limit", "steps") and len(stage.requests) <= 2

@@ -1,15 +1,18 @@
 """Cancelling a run, leaving its stream, and Ctrl-C."""
 
 import asyncio
+import gc
 import os
 import signal
+import sys
 import threading
 import time
+import weakref
 
 import pytest
 from support import server as http
 
-from treadle import Agent, ConfigError, Finished, Retrying, TextDelta, ToolFinished, ToolStarted, tool
+from treadle import Agent, ConfigError, Finished, Limits, Retrying, TextDelta, ToolFinished, ToolStarted, tool
 from treadle.testing import ScriptedModel, call
 
 
@@ -131,3 +134,95 @@ def test_ctrl_c_gives_a_write_a_moment_and_carries_the_result(effect, seconds, o
     signal.signal(signal.SIGINT, before)
     result = raised.value.result
     assert (result.status, result.calls[0].outcome, len(model.requests)) == ("cancelled", outcome, 1)
+
+
+async def test_a_write_whose_clean_up_fails_was_still_cut_short():
+    async def send():
+        try:
+            await asyncio.sleep(60)
+        finally:
+            raise OSError("rollback failed")
+
+    agent = Agent(ScriptedModel([call("send")]), tools=[send])
+    stopped = await agent.replace(limits=Limits(seconds=0.1)).run("Go.")
+    assert (await agent.resume(stopped)).reason == "unknown"
+
+
+def test_an_exit_in_a_signal_handler_is_the_callers_and_no_tools_failure():
+    def send():
+        try:
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            raise OSError("rollback failed")
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(1))
+    with pytest.raises(SystemExit) as raised:
+        Agent(ScriptedModel([call("send")]), tools=[send]).run_sync("Go.")
+    signal.signal(signal.SIGUSR1, before)
+    assert (raised.value.result.status, raised.value.result.calls[0].outcome) == ("cancelled", "unknown")
+
+
+def test_a_run_begun_while_handling_ctrl_c_is_not_interrupted_by_it():
+    agent = Agent(ScriptedModel([call("divide"), "Done."]), tools=[tool(lambda: 1 / 0, name="divide")])
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        assert agent.run_sync("Go.").calls[0].outcome == "error"
+
+
+def test_a_tool_can_stop_neither_its_event_loop_nor_its_run():
+    async def leave():
+        sys.exit(1)
+
+    async def spawn():
+        await asyncio.create_task(leave())
+
+    async def cancel():
+        asyncio.current_task().cancel()
+        await asyncio.sleep(1)
+
+    assert (
+        Agent(ScriptedModel([call("spawn"), call("cancel"), "Done."]), tools=[spawn, cancel])
+        .run_sync("Go.")
+        .text
+        == "Done."
+    )
+
+
+async def test_a_run_cancelled_before_its_first_request_can_be_resumed():
+    started = asyncio.Event()
+
+    async def instructions(context):
+        if not started.is_set():
+            started.set()
+            await asyncio.sleep(60)
+
+    agent = Agent(ScriptedModel(["Done."]), instructions=instructions)
+    result = await cancelled_in(agent, started)
+    assert result.status == "cancelled" and (await agent.resume(result)).text == "Done."
+
+
+def test_a_sync_stream_announces_a_write_before_running_it_and_leaving_there_withdraws_it():
+    sent = []
+    agent = Agent(ScriptedModel([call("send"), "Sent."]), tools=[tool(lambda: sent.append(1), name="send")])
+    with agent.stream_sync("Go.") as stream:
+        assert isinstance(next(stream), ToolStarted)
+    assert sent == [] and agent.resume_sync(stream.result).text == "Sent." and sent == [1]
+
+
+async def test_a_run_is_freed_with_its_result_without_the_garbage_collector():
+    class Deps:
+        pass
+
+    deps = Deps()
+    watched = weakref.ref(deps)
+    gc.disable()
+    try:
+        await Agent(ScriptedModel([call("tick"), "Done."]), tools=[tool(lambda: 1, name="tick")]).run(
+            "Go.", deps=deps
+        )
+        del deps
+        await asyncio.sleep(0.05)
+        assert watched() is None
+    finally:
+        gc.enable()

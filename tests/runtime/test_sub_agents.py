@@ -105,3 +105,38 @@ async def test_cancelling_the_parent_lets_a_sub_agents_write_finish():
     with pytest.raises(asyncio.CancelledError) as raised:
         await task
     assert (await agent.resume(raised.value.result)).calls[0].result == "Sent." and sent == [1]
+
+
+@pytest.mark.parametrize("is_later_run", [False, True])
+@pytest.mark.parametrize("child_goes_first", [False, True])
+def test_an_unknown_outcome_holds_a_tool_that_parent_and_sub_agent_share(
+    stage, refund, paid, child_goes_first, is_later_run
+):
+    child = stage.agent([call("refund", cents=0), "Unsure."], tools=[refund])
+    first, second = [call("refund", cents=0), call("billing", prompt="Refund.")][
+        :: -1 if child_goes_first else 1
+    ]
+    agent = stage.agent(
+        [first, *["Unsure."] * is_later_run, second], tools=[refund, child.as_tool("billing", "")]
+    )
+    result = stage.run(agent)
+    if is_later_run:
+        result = stage.run(agent, history=result.messages)
+    assert (result.reason, paid) == ("unknown", [0])
+
+
+def test_a_mistake_in_a_sub_agents_middleware_reaches_the_caller_and_repeats_no_write(stage, refund, paid):
+    async def guard(request, next):
+        assert len(request.messages) == 1, "guard"
+        return await next(request)
+
+    child = stage.agent([call("refund", cents=5)], tools=[refund], around_model=[guard])
+    with pytest.raises(AssertionError, match="guard"):
+        stage.run(parent_of(stage, child))
+    assert paid == [5] and len(stage.requests) == 1
+
+
+def test_a_middle_agents_limit_is_only_an_error_to_the_top(stage, refund):
+    inner = stage.agent(lambda seen: call("refund", cents=len(seen.results) + 1), tools=[refund])
+    result = stage.run(parent_of(stage, parent_of(stage, inner, limits=Limits(steps=3))))
+    assert result.status == "done" and "limit (steps)" in result.calls[0].result

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 import msgspec
-from msgspec import structs
 
-from treadle.core._events import Compacted
+from treadle.core._conversation import Conversation
 from treadle.core._excerpts import READ_TOOL, excerpt, stub
 from treadle.core._messages import Assistant, Message, Results, ToolResult, User
 from treadle.core._state import Slot
@@ -24,41 +23,12 @@ _LEAST_RESULT_CHARS = 400
 _MOST_WRITES_LISTED = 30
 
 
-def _last_summary(messages: Sequence[Message]) -> int:
-    places = (i for i in reversed(range(len(messages))) if getattr(messages[i], "kind", "") == "summary")
-    return next(places, 0)
-
-
-def context_of(messages: Sequence[Message]) -> list[Message]:
-    """What a model is sent: all from the last summary on, after the first and last prompts before it."""
-    start = _last_summary(messages)
-    prompts = [m for m in messages[:start] if isinstance(m, User) and m.kind == "prompt"]
-    return [*prompts[:1], *prompts[1:][-1:], *messages[start:]]
-
-
-def compact(messages: Sequence[Message], event: Compacted) -> list[Message]:
-    def shrink(result: ToolResult) -> ToolResult:
-        if result.call_id not in event.shrunk:
-            return result
-        return structs.replace(
-            result, text=event.shrunk[result.call_id], full=result.full or result.text, images=()
-        )
-
-    compacted = [
-        Results(tuple(map(shrink, m.results))) if event.shrunk and isinstance(m, Results) else m
-        for m in messages
-    ]
-    if event.summary:
-        compacted.insert(event.covers, User((event.summary,), "summary"))
-    return compacted
-
-
 def latest_weight(context: Sequence[Message]) -> int:
     return _weight(m for m in context[-_LATEST_TURNS:] if isinstance(m, Results))
 
 
-def old_weight(context: Sequence[Message]) -> int:
-    return _weight(context[_last_summary(context) + 1 : -_LATEST_TURNS])
+def old_weight(conversation: Conversation) -> int:
+    return _weight(conversation.context[conversation.pinned + 1 : -_LATEST_TURNS])
 
 
 def _weight(messages: Iterable[Message]) -> int:
@@ -98,20 +68,17 @@ def shrink_latest(context: Sequence[Message], room: int) -> dict[str, str]:
     return shrunk
 
 
-def to_summarise(messages: Sequence[Message], room: int) -> tuple[int, str]:
-    """How many messages a new summary can cover, and their transcript in `room` characters. 0 if none."""
-    start, used = _last_summary(messages), 0
-    covers, lines = 0, []
-    for index in range(start, len(messages) - _LATEST_TURNS + 1):
-        message = messages[index]
+def to_summarise(conversation: Conversation, room: int) -> tuple[int, str]:
+    """How many messages a new summary can cover, 0 if none, and their transcript in about `room`."""
+    start, used, covers, lines = conversation.pinned, 0, 0, []
+    for index, message in enumerate(conversation.context[: 1 - _LATEST_TURNS]):
         if index > start + 1 and not isinstance(message, Results):  # Never between calls and their results.
             covers = index
             if used > room:
                 break
         lines.append(_transcribe(message))
-        used += len(lines[-1])
-    task = [_transcribe(m) for m in context_of(messages[: start + 1])[:-1]]
-    return covers, excerpt("\n".join([*task, *lines[: max(0, covers - start)]]), room + room // 4, None)
+        used += len(lines[-1]) if index >= start else 0
+    return covers, excerpt("\n".join(lines[:covers]), room + room // 4, None)
 
 
 def _transcribe(message: Message) -> str:
@@ -129,17 +96,16 @@ def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def summary_text(written: str, slots: Iterable[Slot], room: int) -> str:
-    """The model's summary, and the writes that were made, which it must not forget or leave out."""
-    writes = [write for slot in slots for write in slot.writes()]
-    lines = [write.as_line() for write in writes[-_MOST_WRITES_LISTED:]]
+def summary_text(written: str, changers: Sequence[Slot], room: int) -> str:
+    """The model's summary, and the latest writes, which it must not forget or leave out."""
+    writes = [write.as_line() for slot in changers[-_MOST_WRITES_LISTED:] for write in slot.writes()]
     parts = [
         f"[This summary replaces earlier turns. {READ_TOOL} can still read and search all their results.]",
         excerpt(written.strip(), room, None),
     ]
     if writes:
-        parts.append(
-            f"The run has made {len(writes)} calls that change things. Don't repeat them. The latest:"
-        )
-        parts.append(excerpt("\n".join(lines), room, None))
-    return "\n".join(filter(None, parts))
+        parts += [
+            "The latest calls that change things. Don't repeat them:",
+            excerpt("\n".join(writes), room, None),
+        ]
+    return "\n".join(parts)

@@ -24,12 +24,12 @@ FINAL = ("done", "refused", "abandoned")
 class Failure(Struct, frozen=True, omit_defaults=True):
     """What a later run must know of a call in its history that changed, or may have changed, something.
 
-    `key` is its idempotency key. `in_doubt` says that its outcome is unknown and no one has looked into it.
+    `key` is its idempotency key. `holds` names the tools that wait until someone looks into its outcome.
     """
 
     tool: str
     key: str
-    in_doubt: bool = False
+    holds: tuple[str, ...] = ()
 
 
 class History(Struct, frozen=True, omit_defaults=True):
@@ -194,7 +194,7 @@ class Compacted(_Event):
     """The conversation was shortened.
 
     `shrunk` maps a call's id to the text that stands for its result from now on. `summary` stands for the
-    first `covers` messages of the conversation. `window` is a context size learnt from a vendor's error.
+    first `covers` messages that the model was being sent. `window` is a context size learnt from an error.
     """
 
     shrunk: dict[str, str] = {}
@@ -211,11 +211,11 @@ class Delegated(_Event):
 
 
 class Stopped(_Event):
-    """The run ended, for now or for good. `outer` says that the limit is a parent's or a batch's."""
+    """The run ended, for now or for good. `outer` counts the parents up to the one whose limit it met."""
 
     status: Ending
     reason: str | None = None
-    outer: bool = False
+    outer: int = 0
 
 
 Event = (

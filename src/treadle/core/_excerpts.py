@@ -5,6 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from msgspec import structs
+
+from treadle.core._events import CallFinished
 from treadle.core._messages import ToolResult
 
 READ_TOOL = "read_result"
@@ -26,6 +29,12 @@ def excerpt(text: str, limit: int, handle: int | None) -> str:
     tail = room // 4
     head = room - tail
     return text[:head] + note(len(text) - room, head) + text[len(text) - tail :]
+
+
+def cut(event: CallFinished, limit: int | None, first_handle: int) -> CallFinished:
+    if limit is None or len(event.text) <= limit:
+        return event
+    return structs.replace(event, text=excerpt(event.text, limit, first_handle + event.call), full=event.text)
 
 
 def stub(result: ToolResult) -> str:

@@ -77,7 +77,7 @@ def stand_in(state: State, slot: Slot) -> CallFinished:
 
 def export(state: State, status: Status, run_id: str) -> list[dict[str, Any]]:
     """The conversation with a result for every call, marked if it is unsafe to go on beside the run."""
-    messages = list(state.messages)
+    messages = state.conversation.whole()
     if state.unfinished:
         messages.append(Results(tuple(result_of(state, slot, stand_in(state, slot)) for slot in state.batch)))
     elif state.dropped.strip():
@@ -103,25 +103,22 @@ def _may_yet_write(state: State, status: Status) -> bool:
 
 
 def _failures(state: State) -> dict[str, Failure]:
-    doubted = {slot.call.id for slots in state.doubts.values() for slot in slots}
-    live_keys = set(state.retry_keys.values())
-    known = {
-        **state.created.history.failures,
-        **{
-            s.call.id: Failure(s.plan.tool, s.key)
-            for s in state.slots
-            if s.starts and s.plan.effect != "read"
-        },
-    }
-    for slot in state.unfinished.values():
-        live_keys.add(slot.key)
-        if slot.index not in state.answers and any(slot.writes()):
-            doubted.add(slot.call.id)
-    return {
-        call_id: structs.replace(failure, in_doubt=call_id in doubted)
-        for call_id, failure in known.items()
-        if call_id in doubted or failure.key in live_keys
-    }
+    """The calls whose idempotency key a repeat must reuse, or whose unknown outcome holds tools."""
+    inherited = state.created.history.failures
+    live_keys = {*state.retry_keys.values(), *(slot.key for slot in state.unfinished.values())}
+    failures = {call_id: Failure(f.tool, f.key) for call_id, f in inherited.items() if f.key in live_keys}
+    holds: dict[Slot, set[str]] = {}
+    for tool, doubts in state.doubts.items():
+        for doubt in doubts:
+            holds.setdefault(doubt, set()).add(tool)
+    heirs = [slot for slot in holds if slot.index < 0]
+    for slot in (*heirs, *(slot for slot in state.changers if slot.starts)):
+        held = holds.get(slot, set()) | {w.plan.tool for w in slot.writes() if w in holds}
+        if slot.index in state.unfinished and slot.index not in state.answers and any(slot.writes()):
+            held |= {slot.plan.tool, *(write.plan.tool for write in state.doubted(slot))}
+        if held or slot.key in live_keys:
+            failures[slot.call.id] = Failure(slot.plan.tool, slot.key, tuple(sorted(held)))
+    return failures
 
 
 def _export(message: Message, failures: Mapping[str, Failure]) -> Iterator[dict[str, Any]]:

@@ -45,6 +45,7 @@ class Meter(Struct):
     """
 
     steps: int = 0
+    asking: int = 0  # requests in flight, each of which may become a step
     calls: int = 0
     input_tokens: int = 0
     cached_tokens: int = 0
@@ -106,10 +107,10 @@ class Allowance(NamedTuple):
 def count_reached(scopes: Sequence[Scope], *, steps: int = 0, calls: int = 0) -> Stopped | None:
     """The stop that is due if this many more steps or calls would pass a limit."""
     for depth, (meter, limits) in enumerate(scopes):
-        if steps and limits.steps is not None and meter.steps + steps > limits.steps:
-            return Stopped("limit", "steps", outer=depth > 0)
+        if steps and limits.steps is not None and meter.steps + meter.asking + steps > limits.steps:
+            return Stopped("limit", "steps", outer=depth)
         if limits.calls is not None and meter.calls + calls > limits.calls:
-            return Stopped("limit", "calls", outer=depth > 0)
+            return Stopped("limit", "calls", outer=depth)
     return None
 
 
@@ -129,5 +130,5 @@ def allowance(
                 left["usd"] = usd / (usd_per_output_token or 1)
         for name, tokens in left.items():
             if tokens / 2 < best.output_tokens:
-                best = Allowance(max(0, int(tokens / 2)), Stopped("limit", name, outer=depth > 0))
+                best = Allowance(max(0, int(tokens / 2)), Stopped("limit", name, outer=depth))
     return best

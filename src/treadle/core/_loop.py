@@ -4,7 +4,8 @@ Neither does I/O, reads a clock or rescans the conversation. Resuming is `replay
 
 1. A write is started at most once for each decision that allows it. Found started and unfinished by a new
    owner, it is `cut`, and only `Approve(again=True)` makes it wait for its turn again.
-2. After a write with an unknown outcome, no call of that tool starts until someone has decided.
+2. After a write with an unknown outcome, no call of that tool starts, in the run or its sub-agents, until
+   someone has decided.
 3. Every call gets exactly one result, and results enter the conversation together, in the model's order.
 4. `done` follows only a whole reply with text and no calls, or a final tool's success.
 5. Only a reply that ended normally has calls to run.
@@ -15,10 +16,11 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct, structs
 
 from treadle.core import _notices as notices
-from treadle.core._compaction import compact, context_of
+from treadle.core._conversation import Conversation
 from treadle.core._decisions import Approve, Decision, Deny, Settle
 from treadle.core._errors import JournalError
 from treadle.core._events import (
@@ -111,7 +113,7 @@ def _decide_calls(state: State, scopes: Sequence[Scope], consulted: Container[st
     halted = next(
         slot.child.stopped for slot in state.unfinished.values() if slot.child and slot.child.stopped
     )
-    return Stopped("limit", halted.reason, outer=len(scopes) > 1)
+    return Stopped("limit", halted.reason, outer=halted.outer - 1)
 
 
 def _next_in_turn(state: State, consulted: Container[str] | None) -> Action | None:
@@ -163,15 +165,14 @@ def replay(events: Iterable[Event]) -> State:
 
 
 def begin(created: Created) -> State:
-    state = State(created, messages=[*created.history.messages, created.prompt])
-    state.context = context_of(state.messages)
+    state = State(created, conversation=Conversation.of([*created.history.messages, created.prompt]))
     for message in created.history.messages:
         if isinstance(message, Results):
             state.stored.update((result.handle, result) for result in message.results)
         elif isinstance(message, Assistant):
             _inherit_calls(state, message)
     state.first_handle = max(state.stored, default=0) + 1
-    state.has_handles = len(state.context) < len(state.messages) or any(r.full for r in state.stored.values())
+    state.has_handles = bool(state.conversation.archive) or any(r.full for r in state.stored.values())
     return state
 
 
@@ -181,8 +182,8 @@ def _inherit_calls(state: State, message: Assistant) -> None:
         if failure := state.created.history.failures.get(call.id):
             slot = Slot(-1, 0, call, Plan(failure.tool, "write"), "finished", key=failure.key)
             state.retry_keys[slot.signature] = failure.key
-            if failure.in_doubt:
-                state.doubts.setdefault(failure.tool, []).append(slot)
+            for tool in failure.holds:
+                state.doubts.setdefault(tool, []).append(slot)
 
 
 def apply(state: State, event: Event) -> None:
@@ -192,17 +193,17 @@ def apply(state: State, event: Event) -> None:
         raise _misfit(event, f"the run is {state.status(owned=True)}")
     rule(state, event)
     state.meter.count(event)
-    if _ends_work(event):
+    if _ends_work(state, event):
         state.seconds += max(0.0, event.at - state.last_at)
     state.last_at = event.at
 
 
-def _ends_work(event: Event) -> bool:
+def _ends_work(state: State, event: Event) -> bool:
     """Whether the time before this event was spent working, and not dead, queued or waiting for a person."""
     if type(event) is Delegated:
-        return _ends_work(event.event)
+        return _ends_work(state, event.event)
     if type(event) is Stopped:
-        return event.status not in ("paused", "abandoned")
+        return event.reason == "seconds" or not (event.status == "abandoned" or any(state.open_pauses()))
     return type(event) not in (Opened, Queued, Asked, Decided)
 
 
@@ -211,7 +212,6 @@ def _misfit(event: Event, why: str) -> JournalError:
 
 
 def _say(state: State, message: Message) -> None:
-    state.messages.append(message)
     state.context.append(message)
 
 
@@ -298,6 +298,8 @@ def _open_batch(state: State, event: Replied) -> None:
         state.call_ids.add(call.id)
         state.slots.append(slot)
         state.batch.append(slot)
+        if plan.effect != "read":
+            state.changers.append(slot)
         state.unfinished[slot.index] = slot
         if plan.fault:
             state.answers[slot.index] = CallFinished(slot.index, plan.fault, "error")
@@ -308,6 +310,8 @@ def _open_batch(state: State, event: Replied) -> None:
 def _replanned(state: State, event: Replanned) -> None:
     slot = state.slots[event.call]
     became_write = slot.plan.effect not in WRITES and event.plan.effect in WRITES
+    if slot.plan.effect == "read" != event.plan.effect:
+        state.changers.append(slot)
     slot.plan = event.plan
     if became_write and slot.starts and not slot.child:
         slot.phase = "cut"
@@ -344,7 +348,9 @@ def _call_finished(state: State, event: CallFinished) -> None:
     if slot.starts and event.outcome != "ok":
         state.retry_keys[slot.signature] = slot.key
     if event.outcome == "unknown" and not was_decided:
-        state.doubts.setdefault(slot.plan.tool, []).append(slot)
+        cut_short = [write for write in slot.writes() if slot.child and write.result is None]
+        for doubt in (slot, *cut_short):
+            state.doubts.setdefault(doubt.plan.tool, []).append(doubt)
     state.running -= slot.phase == "running"
     slot.phase, slot.result, slot.pause = "finished", event, None
     del state.unfinished[event.call]
@@ -425,7 +431,7 @@ def _decided(state: State, event: Decided) -> None:
     elif isinstance(decision, Approve):
         slot.phase, slot.approved = "waiting", True
     elif isinstance(decision, Settle):
-        _answer(state, slot, CallFinished(slot.index, decision.result))
+        _answer(state, slot, _settled(slot, decision))
     elif slot.phase == "cut":
         _answer(state, slot, CallFinished(slot.index, notices.not_run_again(decision.reason), "unknown"))
     else:
@@ -433,10 +439,11 @@ def _decided(state: State, event: Decided) -> None:
 
 
 def _resolve_doubt(state: State, earlier: Slot, held: Slot, decision: Decision) -> None:
-    tool = earlier.plan.tool
-    state.doubts[tool].remove(earlier)
-    if not state.doubts[tool]:
-        del state.doubts[tool]
+    tool, resolved = held.plan.tool, {earlier, *earlier.writes()}
+    for name, doubts in list(state.doubts.items()):
+        doubts[:] = [doubt for doubt in doubts if doubt not in resolved]
+        if not doubts:
+            del state.doubts[name]
     if isinstance(decision, Approve):
         # The pause showed the earlier arguments, so other ones still need an approval of their own.
         held.approved |= held.signature == earlier.signature
@@ -444,13 +451,19 @@ def _resolve_doubt(state: State, earlier: Slot, held: Slot, decision: Decision) 
     if isinstance(decision, Deny):
         text = notices.held_and_denied(tool, decision.reason)
     else:
-        text = notices.held_and_settled(tool, earlier.call.id, decision.result)
-        earlier.late = CallFinished(earlier.index, decision.result)
+        earlier.late = _settled(earlier, decision)
+        text = notices.held_and_settled(tool, earlier.call.id, earlier.late.text)
         state.retry_keys.pop(earlier.signature, None)
     # The model made all of these without knowing what happened, and any of them may be the repeat.
     for slot in state.unfinished.values():
         if slot.plan.tool == tool and not slot.starts and slot.index not in state.answers:
             _answer(state, slot, CallFinished(slot.index, text, "skipped"))
+
+
+def _settled(slot: Slot, decision: Settle) -> CallFinished:
+    if isinstance(decision.result, str):
+        return CallFinished(slot.index, decision.result)
+    return CallFinished(slot.index, msgspec.json.encode(decision.result).decode(), is_json=True)
 
 
 def _answer(state: State, slot: Slot, result: CallFinished) -> None:
@@ -459,8 +472,9 @@ def _answer(state: State, slot: Slot, result: CallFinished) -> None:
 
 
 def _compacted(state: State, event: Compacted) -> None:
-    state.messages = compact(state.messages, event)
-    state.context = context_of(state.messages)
+    state.conversation.shrink(event.shrunk)
+    if event.summary:
+        state.conversation.summarise(User((event.summary,), "summary"), event.covers)
     state.window = event.window or state.window
     state.has_handles, state.anchor = True, None
 
@@ -469,6 +483,7 @@ def _delegated(state: State, event: Delegated) -> None:
     slot, inner = state.slots[event.call], event.event
     if isinstance(inner, Created):
         slot.child = begin(inner)
+        slot.child.doubts, slot.child.retry_keys = state.doubts, state.retry_keys
         return
     assert slot.child
     apply(slot.child, inner)
@@ -479,7 +494,7 @@ def _delegated(state: State, event: Delegated) -> None:
 
 def halts_parent(stop: Stopped) -> bool:
     """Whether a sub-agent that stopped like this keeps its call open, to go on when its parent does."""
-    return stop.status == "paused" or stop.outer
+    return stop.status == "paused" or stop.outer > 0
 
 
 _RULES: dict[type, Callable[[State, Any], None]] = {

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
+from treadle.core._conversation import Conversation
 from treadle.core._decisions import Decision
 from treadle.core._events import WRITES, Attempted, CallFinished, Created, InnerCalled, Plan, Status, Stopped
 from treadle.core._limits import Meter
@@ -84,8 +85,7 @@ class State(Struct, eq=False):
     stopped: Stopped | None = None
     verdict: Stopped | None = None  # the stop that the last reply calls for
 
-    messages: list[Message] = []
-    context: list[Message] = []  # `messages` without the turns that a summary stands for
+    conversation: Conversation = field(default_factory=Conversation)
     call_ids: set[str] = set()
     partial: str = ""
     answer: str | None = None  # the typed output in the last reply, as JSON
@@ -93,6 +93,7 @@ class State(Struct, eq=False):
     misses: int = 0  # replies in a row that were of no use
 
     slots: list[Slot] = []
+    changers: list[Slot] = []  # those that aren't reads
     batch: list[Slot] = []  # the calls of the latest reply that had any
     unfinished: dict[int, Slot] = {}
     batch_begun: bool = False
@@ -101,6 +102,7 @@ class State(Struct, eq=False):
     final: Slot | None = None
 
     pauses: dict[str, Pause] = {}
+    # A run and its sub-agents share these two, since they may share a tool.
     doubts: dict[str, list[Slot]] = {}  # by tool, the writes of unknown outcome that no one has looked into
     retry_keys: dict[bytes, str] = {}  # by signature, the idempotency keys of calls that failed
 
@@ -120,6 +122,10 @@ class State(Struct, eq=False):
     seconds: float = 0.0
     last_at: float = 0.0
 
+    @property
+    def context(self) -> list[Message]:
+        return self.conversation.context
+
     def status(self, *, owned: bool) -> Status:
         if self.stopped:
             return self.stopped.status
@@ -136,9 +142,6 @@ class State(Struct, eq=False):
             if slot.child:
                 yield from slot.child.open_pauses()
 
-    def leaves_doubt(self) -> bool:
-        """Whether some write of this run may or may not have happened."""
-        return bool(self.doubts) or any(
-            slot.child.leaves_doubt() if slot.child else any(slot.writes())
-            for slot in self.unfinished.values()
-        )
+    def doubted(self, slot: Slot) -> list[Slot]:
+        """The writes that a call began and that may or may not have happened."""
+        return [w for w in slot.writes() if w.result is None or w in self.doubts.get(w.plan.tool, ())]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from treadle.core._errors import ConfigError
+from treadle.core._errors import ConfigError, ModelError
 from treadle.core._events import Replied
 from treadle.core._exchange import Reply, Request, TextDelta
 from treadle.runtime._fitting import Fitter
-from treadle.runtime._sending import Overflow, Sender
+from treadle.runtime._sending import Halt, Overflow, Sender
 from treadle.runtime._setup import CHOICES
 
 if TYPE_CHECKING:
@@ -26,11 +27,17 @@ def chain(
     )
 
 
+def ungrouped(error: BaseException, signals: tuple[type[BaseException], ...]) -> BaseException:
+    """The signal of ours that a middleware's task group has wrapped, if it has."""
+    found = error.subgroup(signals) if isinstance(error, BaseExceptionGroup) else None
+    return ungrouped(found.exceptions[0], signals) if found else error
+
+
 class Asker:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self.sender = Sender(driver)
-        self._fitter = Fitter(driver, self)
+        self._fitter = Fitter(driver, weakref.proxy(self))  # A cycle would keep the run in memory.
         setup, state = driver.setup, driver.state
         output = setup.output.instructions(may_call=setup.tool_choice != "none") if setup.output else ""
         self._instructions = "\n\n".join(
@@ -40,7 +47,7 @@ class Asker:
     def request(self) -> Request:
         driver = self._driver
         choice = driver.setup.tool_choice
-        if choice != "none" and driver.state.slots:
+        if choice != "none" and driver.state.context[-1] is not driver.state.created.prompt:
             choice = "auto"
         elif choice not in CHOICES:
             choice = driver.planner.wire_name(choice)
@@ -71,8 +78,10 @@ class Asker:
 
     def _record(self, event: Replied, streams: bool) -> None:
         driver, misses = self._driver, self._driver.state.misses
-        if streams and not event.sent and event.message.text:
-            driver.emit(TextDelta(event.message.text))
+        if streams and not event.sent:
+            self.sender.void_deltas("Middleware gave a reply of its own.")
+            if event.message.text:
+                driver.emit(TextDelta(event.message.text))
         driver.record(event)
         if driver.state.misses > misses and not driver.state.verdict:
             self.sender.void_deltas(event.detail or "The reply was empty.")
@@ -85,7 +94,10 @@ class Asker:
             plain = is_plain and sent is request
             return self.sender.send(sent, is_plain=plain, streams=streams, can_shrink=can_shrink)
 
-        reply = await chain(self._driver.setup.around_model, send)(request)
+        try:
+            reply = await chain(self._driver.setup.around_model, send)(request)
+        except BaseExceptionGroup as group:
+            raise ungrouped(group, (Halt, Overflow, ModelError)) from None
         if not isinstance(reply, Reply):
             raise ConfigError(
                 f"around_model must return a Reply, as `await next(request)` does, not {reply!r}."

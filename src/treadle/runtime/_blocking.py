@@ -33,7 +33,9 @@ class Interrupted(BaseException):
 
 def _serve(runner: asyncio.Runner) -> None:
     with runner:
-        runner.get_loop().run_forever()
+        while True:
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # from a task that some tool began
+                return runner.get_loop().run_forever()
 
 
 def _borrow_loop() -> asyncio.AbstractEventLoop:
@@ -60,11 +62,15 @@ class Caller:
         self.loop = _borrow_loop()
         self._inbox: SimpleQueue[Job | asyncio.Task[Any]] = SimpleQueue()
         self._task: asyncio.Task[Any] | None = None
+        self._has_left = False
 
     def submit(self, function: Callable[[], Any], *, is_write: bool = False) -> asyncio.Future[Any]:
         """From the loop, have the waiting thread call `function`."""
         job = Job(function, is_write=is_write)
-        self._inbox.put(job)
+        if self._has_left:
+            job.deliver(None, Interrupted())
+        else:
+            self._inbox.put(job)
         return job.future
 
     def wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -80,7 +86,7 @@ class Caller:
                 job = item
                 if not job.future.cancelled():
                     with _grace_for_ctrl_c() if job.is_write else contextlib.nullcontext():
-                        outcome = job.run(passing=_interrupts())
+                        outcome = job.run()
             except Empty:
                 continue
             except BaseException as error:
@@ -105,6 +111,7 @@ class Caller:
             self._task.cancel()
 
     def release(self) -> None:
+        self._has_left = True
         if len(_idle_loops) < _MOST_IDLE_LOOPS:
             _idle_loops.append(self.loop)
         else:
@@ -119,15 +126,11 @@ def wait_for(make: Callable[[Caller], Coroutine[Any, Any, T]]) -> T:
         caller.release()
 
 
-def _interrupts() -> tuple[type[BaseException], ...]:
-    """Only the main thread is ever interrupted, so elsewhere a KeyboardInterrupt is a tool's own failure."""
-    return (KeyboardInterrupt,) if threading.current_thread() is threading.main_thread() else ()
-
-
 @contextlib.contextmanager
 def _grace_for_ctrl_c() -> Iterator[None]:
     """Hold a first Ctrl-C back until the block ends, or for `GRACE_S`."""
-    if not _interrupts() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
     timers: list[threading.Timer] = []

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import threading
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
@@ -14,22 +13,23 @@ from msgspec import Struct, structs
 
 from treadle.core import _notices as notices
 from treadle.core._errors import ConfigError
-from treadle.core._events import WRITES, CallFinished, Effect, InnerCalled, Offered
-from treadle.core._excerpts import MOST_RESULT_CHARS, excerpt
+from treadle.core._events import WRITES, CallFinished, CallWithdrawn, Effect, InnerCalled, Offered
+from treadle.core._excerpts import MOST_RESULT_CHARS, cut, excerpt
 from treadle.core._limits import count_reached
 from treadle.core._messages import Outcome
 from treadle.core._state import Slot
-from treadle.runtime._asking import chain
+from treadle.runtime._asking import chain, ungrouped
 from treadle.runtime._blocking import Interrupted
 from treadle.runtime._result import CallRecord, inner_record_of
 from treadle.runtime._stream import ToolFinished, ToolStarted
-from treadle.runtime._threads import in_worker
+from treadle.runtime._threads import in_worker, interrupt_behind
 from treadle.tools._context import Context
 from treadle.tools._outcome import (
     OutcomeUnknown,
     Rendered,
     ToolError,
     describe_failure,
+    drain,
     may_have_happened,
     render,
 )
@@ -64,16 +64,6 @@ def host_of(context: Context[Any]) -> Invocation:
     return context._host
 
 
-def _passes_through(error: BaseException) -> bool:
-    """Whether this is the caller's cancellation or interrupt, or our own signal, and no tool's failure."""
-    if isinstance(error, asyncio.CancelledError):
-        task = asyncio.current_task()
-        return task is not None and task.cancelling() > 0
-    if isinstance(error, KeyboardInterrupt):
-        return threading.current_thread() is threading.main_thread()
-    return isinstance(error, LeftOpen | Interrupted)
-
-
 class Invocation:
     """One start of one call."""
 
@@ -94,7 +84,7 @@ class Invocation:
         self._rendered: Rendered | None = None
         self._overdue: asyncio.Future[Any] | None = None
         self._inner_calls = 0
-        self.on_callers_thread = False
+        self.on_callers_thread = self.awaits_reader = self.is_stopped = False
         self.child: Driver | None = None
 
     async def run(self) -> None:
@@ -105,6 +95,8 @@ class Invocation:
                 value, rendered, outcome = await self._outcome()
                 span.finished(rendered.text, outcome)
         except (LeftOpen, Interrupted):
+            if self.awaits_reader:
+                driver.record(CallWithdrawn(slot.index))
             return
         if self.tool.final and outcome == "ok":
             driver.final_values[slot.index] = value
@@ -113,21 +105,40 @@ class Invocation:
             self._overdue.add_done_callback(self._record_late)
 
     async def _outcome(self) -> tuple[Any, Rendered, Outcome]:
+        """What the tool really did decides the outcome, whatever middleware makes of it."""
         try:
             value = await (self._through_middleware() if self.driver.setup.around_tool else self._invoke())
         except BaseException as error:
-            if _passes_through(error):
-                raise
+            self._raise_unless_the_tools(ungrouped(error, (LeftOpen, Interrupted)))
             text = describe_failure(error)
-            if self._in_doubt:
-                return None, render(notices.outcome_unknown(text)), "unknown"
-            if self._succeeded and self._is_write:  # Told of an error, the model would do it again.
-                return None, render(f"The call succeeded, but middleware withheld its result: {text}"), "ok"
-            return None, render(text), "error"
-        rendered = self._rendered or render(value)
-        if self._in_doubt:  # Middleware can't talk that away.
+            if self._succeeded and self._has_written():
+                return None, *self._withheld(f"Middleware withheld its result: {text}")
+            value, rendered, failed = None, render(text), True
+        else:
+            rendered = self._rendered or render(value)
+            failed = self._entered and not self._succeeded and (self.tool.final or self._is_write)
+        if self._in_doubt and self._has_written():
             return None, render(notices.outcome_unknown(rendered.text)), "unknown"
-        return value, rendered, "ok"
+        return value, rendered, "error" if failed else "ok"
+
+    def _raise_unless_the_tools(self, error: BaseException) -> None:
+        if self.is_stopped:  # Whatever its clean-up raised, the call was cut short.
+            raise LeftOpen from error
+        is_cancelled = isinstance(error, asyncio.CancelledError) and (self._is_inner or self.tool.delegates)
+        task = asyncio.current_task()
+        if (is_cancelled and task and task.cancelling()) or isinstance(error, LeftOpen | Interrupted):
+            raise error
+        if interrupt := interrupt_behind(error):
+            raise interrupt
+
+    def _has_written(self) -> bool:
+        return not self._is_inner and any(self.slot.writes())
+
+    def _withheld(self, why: str) -> tuple[Rendered, Outcome]:
+        """A write whose value is lost is no error, which the model would retry, and no final output."""
+        return render(
+            f"The call took effect, so don't repeat it. {why}"
+        ), "unknown" if self.tool.final else "ok"
 
     def _context(self) -> Context[Any]:
         key = self.slot.key if not self._is_inner else f"{self.slot.key}-{self._call.id.rpartition('.')[2]}"
@@ -155,21 +166,21 @@ class Invocation:
         return chain(self.driver.setup.around_tool, last)(request)
 
     async def _invoke(self) -> Any:
-        self._entered = True
+        self._entered = self._in_doubt = True  # until it is seen to end, since middleware may not wait
         tool = self.tool
-        timeout_s = (
-            tool.timeout if tool.timeout is not None or tool.delegates else self.driver.limits.tool_seconds
-        )
+        timeout_s = tool.timeout
+        if timeout_s is None and not tool.delegates:
+            timeout_s = self.driver.limits.tool_seconds
         try:
             value = await (
                 self._work(may_use_caller=True) if timeout_s is None else self._work_within(timeout_s)
             )
         except BaseException as error:
-            if self._is_write or tool.delegates:
-                self._in_doubt = isinstance(error, asyncio.CancelledError) or may_have_happened(error)
-                self._in_doubt &= self._is_write or any(self.slot.writes())
+            task = asyncio.current_task()
+            is_cut = isinstance(error, asyncio.CancelledError) or bool(task and task.cancelling())
+            self._in_doubt = is_cut or may_have_happened(error)
             raise
-        self._succeeded = True
+        self._succeeded, self._in_doubt = True, False
         return value
 
     async def _work(self, *, may_use_caller: bool) -> Any:
@@ -178,7 +189,9 @@ class Invocation:
         if tool.is_async:
             return await tool.invoke(self._validated, context)
         if caller and may_use_caller and not tool.parallel:
-            self.on_callers_thread = True
+            self.awaits_reader = True  # or it would see `ToolStarted` only after it had run the tool
+            await self.driver.wait_for_reader()
+            self.awaits_reader, self.on_callers_thread = False, True
             value = await caller.submit(lambda: self._block(context), is_write=self._is_write)
         else:
             value = await in_worker(lambda: self._block(context))
@@ -186,8 +199,10 @@ class Invocation:
 
     def _block(self, context: Context[Any] | None) -> Any:
         value = self.tool.invoke(self._validated, context)
-        if not (self.driver.setup.around_tool or self._is_inner or inspect.isawaitable(value)):
-            self._rendered = render(value)  # Here, since a cursor or a generator belongs to its thread.
+        # It is read here, since a value such as a cursor belongs to its thread.
+        if self.driver.setup.around_tool or self._is_inner or inspect.isawaitable(value):
+            return drain(value) if isinstance(value, Iterator) else value
+        self._rendered = render(value)
         return value
 
     async def _work_within(self, timeout_s: float) -> Any:
@@ -210,7 +225,9 @@ class Invocation:
     async def _contained_work(self) -> Any:
         try:
             return await self._work(may_use_caller=False)
-        except SystemExit as error:  # Leaving a task, it would stop the event loop.
+        except (SystemExit, KeyboardInterrupt) as error:  # Leaving a task, it would stop the event loop.
+            if interrupt_behind(error):
+                raise
             raise ToolError(describe_failure(error)) from error
 
     def _record_late(self, work: asyncio.Future[Any]) -> None:
@@ -223,19 +240,15 @@ class Invocation:
             self.driver.record(self._event(render(describe_failure(error)), "error"))
 
     def _event(self, rendered: Rendered, outcome: Outcome) -> CallFinished:
-        index, text, limit = self.slot.index, rendered.text, self.driver.limits.result_chars
-        if len(text) > MOST_RESULT_CHARS:
-            ran = "The call took effect, so don't repeat it. " if self._is_write and outcome == "ok" else ""
-            too_big = f"Its result has {len(text)} characters, and at most {MOST_RESULT_CHARS} can be kept."
-            kept: Outcome = (
-                outcome if ran and not self.tool.final else "error" if outcome == "ok" else outcome
-            )
-            return CallFinished(index, f"{ran}{too_big} Ask for less at a time.", kept)
+        if (size := len(rendered.text)) > MOST_RESULT_CHARS:
+            why = f"Its result has {size} characters; at most {MOST_RESULT_CHARS} are kept. Ask for less."
+            if outcome == "ok":
+                rendered, outcome = self._withheld(why) if self._has_written() else (render(why), "error")
+            else:
+                rendered = render(why)
         is_json = rendered.is_json and self.tool.final
-        if limit is None or len(text) <= limit:
-            return CallFinished(index, text, outcome, rendered.images, is_json=is_json)
-        shown = excerpt(text, limit, self.driver.state.first_handle + index)
-        return CallFinished(index, shown, outcome, rendered.images, text, is_json)
+        event = CallFinished(self.slot.index, rendered.text, outcome, rendered.images, is_json=is_json)
+        return cut(event, self.driver.limits.result_chars, self.driver.state.first_handle)
 
     def offer(self, tools: Sequence[Tool[..., Any]]) -> list[str]:
         self.driver.record(Offered(tuple(tool.name for tool in tools)))

@@ -9,7 +9,7 @@ from treadle.core._errors import ConfigError
 from treadle.core._events import FINAL, Decided, Delegated, Event
 from treadle.core._messages import clean_text
 from treadle.core._state import Pause, State
-from treadle.tools._outcome import render
+from treadle.tools._outcome import as_json
 
 
 def storable(decision: object, must_be: str) -> Decision:
@@ -19,7 +19,7 @@ def storable(decision: object, must_be: str) -> Decision:
         case Deny():
             return Deny(clean_text(str(decision.reason or "")))
         case Settle():
-            return Settle(render(decision.result).text)
+            return Settle(as_json(decision.result))
     raise ConfigError(f"{must_be} Approve(), Deny(reason) or Settle(result), not {decision!r}.")
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from treadle.core._errors import TreadleError
 from treadle.core._events import FINAL, Created, Delegated
 from treadle.core._loop import halts_parent
 from treadle.core._messages import User
@@ -30,7 +29,7 @@ def as_tool(setup: Setup, name: str, description: str) -> Tool[[str, Context[Any
     box = setup.tools.box
     only_reads = box is not None and all(each.effect == "read" for each in box.tools)
     made = tool(delegate, name=name, description=description, effect="read" if only_reads else "idempotent")
-    made.delegates = True
+    made.delegates = setup
     return made
 
 
@@ -47,7 +46,7 @@ async def _drive(setup: Setup, host: Invocation, prompt: str) -> State:
             )
             await driver.open()
             await driver.drive()
-        except TreadleError as error:  # The journal's failure or the user's mistake: not the model's to mend.
+        except Exception as error:  # The journal's failure or the user's mistake: not the model's to mend.
             parent.fail(error)
             raise LeftOpen from error
     if state.stopped is None or halts_parent(state.stopped):
@@ -58,7 +57,8 @@ async def _drive(setup: Setup, host: Invocation, prompt: str) -> State:
 def _report(name: str, slot: Slot, state: State) -> str:
     assert state.stopped
     is_done = state.stopped.status == "done"
-    if is_done and not state.leaves_doubt():
+    in_doubt = bool(state.doubted(slot))
+    if is_done and not in_doubt:
         return answer_of(state)
     writes = "".join(f"\n{write.as_line()}" for write in slot.writes())
     ending = (
@@ -67,4 +67,4 @@ def _report(name: str, slot: Slot, state: State) -> str:
         else f"{name} did not finish: {state.stopped.status} ({state.stopped.reason})."
     )
     text = f"{ending}\nIt had made these calls that change things:{writes}" if writes else ending
-    raise (OutcomeUnknown if state.leaves_doubt() else ToolError)(text)
+    raise (OutcomeUnknown if in_doubt else ToolError)(text)

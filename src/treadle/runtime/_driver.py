@@ -7,13 +7,13 @@ import contextlib
 import inspect
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import structs
 
-from treadle.core._errors import ConfigError, ModelError
+from treadle.core._errors import ConfigError, JournalError, ModelError
 from treadle.core._events import (
     WRITES,
     CallFinished,
@@ -27,11 +27,13 @@ from treadle.core._events import (
     Queued,
     Stopped,
 )
+from treadle.core._excerpts import cut
 from treadle.core._limits import Limits, Scope
 from treadle.core._loop import AskModel, AwaitCalls, Consult, StartCalls, apply, decide
 from treadle.core._messages import clean_text
 from treadle.core._state import Pause, Slot, State
 from treadle.journal._base import Log
+from treadle.journal._memory import MemoryLog
 from treadle.runtime._asking import Asker
 from treadle.runtime._blocking import GRACE_S, Caller, Interrupted
 from treadle.runtime._calling import Invocation
@@ -51,13 +53,15 @@ from treadle.tools._toolbox import Toolbox
 _CLEAN_UP_S = 1.0
 
 logger = logging.getLogger("treadle")
+logger.addHandler(logging.NullHandler())  # silent until the program sets up logging
 
 
 @dataclass(slots=True)
 class Session:
     """One ownership of a run, shared with its sub-agents.
 
-    With `hands_on`, a cancellation leaves the run queued for another worker instead of ending it.
+    With `hands_on`, the owner is a worker. A cancellation or an outage of the journal then leaves the run
+    queued for another instead of ending it, and dollars are stored, for readers that have no model.
     """
 
     deps: Any = None
@@ -65,6 +69,7 @@ class Session:
     caller: Caller | None = None
     traffic: Traffic = field(default_factory=Traffic)
     hands_on: bool = False
+    grace_s: float = GRACE_S
     run_id: str = field(init=False)
     log: Log = field(init=False)
     unsaved: list[Event] = field(default_factory=list)
@@ -142,7 +147,9 @@ class Driver:
     async def open(self) -> None:
         """Take the run up. Nothing is saved yet, so an error from here leaves the log as it was."""
         is_first = self.state.instructions is None
-        self.record(Opened(await self._instructions() if is_first else None, self.session.deps is not None))
+        instructions = await self._instructions() if is_first else None
+        digests = self._box.digests if is_first and not isinstance(self.session.log, MemoryLog) else None
+        self.record(Opened(instructions, self.session.deps is not None, digests))
         if is_first and self._box.catalogs:
             names = [tool.name for tool in self._box.best_matches(self.state.created.prompt.text)]
             forced = [] if self.setup.tool_choice in CHOICES else [self.setup.tool_choice]
@@ -203,7 +210,7 @@ class Driver:
                 case Consult():
                     await self._consult(action.pause)
                 case CallFinished():
-                    self.finish(action)
+                    self.finish(cut(action, self.limits.result_chars, self.state.first_handle))
                 case Stopped():
                     return action
                 case _:
@@ -246,7 +253,7 @@ class Driver:
             await invocation.run()
         except BaseException as error:
             self._failure = self._failure or error
-            if not isinstance(error, Exception | KeyboardInterrupt):
+            if not isinstance(error, Exception | KeyboardInterrupt | SystemExit):
                 raise
         finally:
             del self._running[task]
@@ -256,7 +263,8 @@ class Driver:
         if self.is_open:
             self.record(event)
             slot = self.state.slots[event.call]
-            logger.debug("Run %s: %s ended as %s", self.session.run_id, slot.plan.tool, event.outcome)
+            name = "a faulty call" if slot.plan.fault else slot.plan.tool  # whose name may be any text
+            logger.debug("Run %s: %s ended as %s", self.session.run_id, name, event.outcome)
             if self.session.feed and not slot.plan.is_answer:
                 self.emit(ToolFinished(slot.step, record_of(slot, event)))
 
@@ -310,23 +318,31 @@ class Driver:
 
     async def _stop_for(self, error: BaseException) -> None:
         ending: Stopped | Queued
-        if isinstance(error, Exception):
+        if self.session.hands_on and isinstance(error, JournalError):
+            ending = Queued()
+        elif isinstance(error, Exception):
             ending = Stopped("failed", describe_failure(error))
         else:
             ending = Queued() if self.session.hands_on else Stopped("cancelled")
         out_of_time = any(driver._clock and driver._clock.expired() for driver in self._lineage())
-        await self._stop(ending, grace_s=0 if out_of_time else GRACE_S)
+        await self._stop(ending, grace_s=0 if out_of_time else self.session.grace_s)
 
     async def _stop(self, ending: Stopped | Queued, grace_s: float) -> None:
         try:
             if self._running:
                 await self._stop_calls(grace_s)
         finally:
-            for task in self._running:
-                task.cancel()
+            self._cancel(self._running)
             self.record(structs.replace(ending))
             self._close()
+            del self._asker  # It refers back to us, and would keep the run in memory.
             logger.info("Run %s: %s", self.session.run_id, self.state.status(owned=False))
+
+    def _cancel(self, tasks: Iterable[asyncio.Task[None]]) -> None:
+        for task in tasks:
+            if call := self._running.get(task):
+                call.is_stopped = True
+                task.cancel()
 
     def _close(self) -> None:
         """From here on, nothing that is still running may record."""
@@ -340,13 +356,12 @@ class Driver:
         running = dict(self._running)
         on_caller = {task for task, call in running.items() if call.on_callers_thread}
         children = {task for task, call in running.items() if call.tool.delegates}
-        changing = {task for task, call in running.items() if call.slot.plan.effect != "read"} - children
-        for task in running.keys() - changing - on_caller:
-            task.cancel()
+        changing = {task for task, call in running.items() if call.slot.plan.effect != "read"}
+        changing -= children | {task for task, call in running.items() if call.awaits_reader}
+        self._cancel(running.keys() - changing - on_caller)
         if changing and grace_s:
             await asyncio.wait(changing, timeout=grace_s)
-        for task in changing - on_caller:
-            task.cancel()
+        self._cancel(changing - on_caller)
         if on_caller | children:  # The caller is inside the one, and the others bound their own waits.
             await asyncio.wait(on_caller | children)
         await asyncio.wait(running, timeout=_CLEAN_UP_S)

@@ -79,8 +79,8 @@ class Fitter:
 
     async def _summarise(self, room: int, least_chars: int, window: int | None) -> bool:
         state = self._driver.state
-        covers, transcript = compaction.to_summarise(state.messages, room)
-        if not covers or compaction.old_weight(state.context) < least_chars:
+        covers, transcript = compaction.to_summarise(state.conversation, room)
+        if not covers or compaction.old_weight(state.conversation) < least_chars:
             return False
         request = Request((User((transcript,)),), compaction.SUMMARY_INSTRUCTIONS)
         try:
@@ -89,6 +89,6 @@ class Fitter:
         except Overflow:
             written = ""
         # Without a summary, the transcript's start and end are better than nothing.
-        summary = compaction.summary_text(written or transcript, state.slots, max(400, room // 6))
+        summary = compaction.summary_text(written or transcript, state.changers, max(400, room // 6))
         self._driver.record(Compacted(summary=summary, covers=covers, window=window))
         return True

@@ -138,13 +138,9 @@ async def carry_on(
     try:
         try:
             state, session.unsaved = take_up(log.events, run_id, created, decisions)
-            if batch := session.traffic.scope:  # What a run spent before a restart counts against its batch.
-                for event in log.events:
-                    batch.meter.count(event)
             may_unpause = bool(session.unsaved) or setup.approve is not None
             if has_work(state, run_id, session.deps, is_resume=created is None, may_unpause=may_unpause):
-                driver = Driver(setup, await setup.toolbox(), state, session)
-                await driver.open()
+                driver = await _open(setup, session, state)
                 await _drive_while_owned(driver, log)
         finally:
             await log.close()
@@ -155,6 +151,18 @@ async def carry_on(
     if driver and result.status == "done":
         _keep_output(result, driver)
     return conclude(result)
+
+
+async def _open(setup: Setup, session: Session, state: State) -> Driver:
+    try:
+        driver = Driver(setup, await setup.toolbox(), state, session)
+        await driver.open()
+    except asyncio.CancelledError:
+        if not session.hands_on:
+            session.unsaved.append(stamp(state, Stopped("cancelled")))
+            session.hand_to_log()
+        raise
+    return driver
 
 
 def take_up(

@@ -49,8 +49,9 @@ class Sender:
         self.capped_by: Stopped | None = None
         if self._counts_usd:
             driver.setup.check_prices()
-            for scope in driver.scopes:
-                self._price_the_past(scope.meter)
+            for meter, limits in driver.scopes:
+                if limits.usd is not None:
+                    self._price_the_past(meter)
 
     @property
     def model(self) -> Model:
@@ -106,10 +107,9 @@ class Sender:
         await driver.wait_for_reader()
         if traffic.not_before:
             await traffic.wait_for_turn()
-        if stop := count_reached(driver.scopes, steps=1):
-            raise Halt(stop)
         cap, reserved = await self._reserve(model, prepared, is_plain) if self._has_budget else (None, None)
-        traffic.in_flight += 1
+        self._check_steps()
+        self._count_in_flight(+1)
         try:
             await driver.save()
             started = time.monotonic()
@@ -134,14 +134,23 @@ class Sender:
             self._announce_retry(str(fault), delay_s)
             return delay_s
         finally:
-            traffic.land()
-        tokens, is_priced = reply.tokens, self._counts_usd or model.given_price or model.is_free
-        is_priced = is_priced or (driver.session.hands_on and model.price)
+            self._count_in_flight(-1)
+        tokens, is_at_hand = reply.tokens, self._counts_usd or model.given_price or model.is_free
+        is_priced = (is_at_hand or driver.session.hands_on) and model.price
         usd = self._cost(model, model.name, tokens) if is_priced else None
         size = size_of(prepared) if is_plain else 0
         released = reserved if tokens.input or tokens.output else None  # With no bill, the worst case stands.
         driver.record(Attempted(model.name, time.monotonic() - started, tokens, usd, size, released))
         return reply
+
+    def _check_steps(self) -> None:
+        if stop := count_reached(self._driver.scopes, steps=1):
+            raise Halt(stop)
+
+    def _count_in_flight(self, change: int) -> None:
+        self._driver.session.traffic.count(change)
+        for scope in self._driver.scopes:
+            scope.meter.asking += change
 
     async def _reserve(self, model: Model, prepared: Prepared, is_plain: bool) -> tuple[int, Reserved]:
         driver, traffic = self._driver, self._driver.session.traffic
@@ -157,6 +166,7 @@ class Sender:
             if not (allowed.capped_by and allowed.capped_by.outer and traffic.in_flight):
                 break
             await traffic.wait_for_landing()  # Most of what others have reserved will come back.
+        self._check_steps()  # before anything is reserved
         if allowed.capped_by and allowed.is_too_small:
             raise Halt(allowed.capped_by)
         self.capped_by = allowed.capped_by

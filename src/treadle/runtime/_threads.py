@@ -10,14 +10,40 @@ import asyncio
 import contextlib
 import contextvars
 import os
+import signal
 import threading
+import traceback
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
+from types import FrameType
 from typing import Any
 
 from treadle.tools._outcome import ToolError, describe_failure
 
 _IDLE_S = 30
+
+
+def interrupt_behind(error: BaseException) -> BaseException | None:
+    """The Ctrl-C, or the exit in a signal handler, that led to `error`. Only the main thread gets those."""
+    if threading.current_thread() is not threading.main_thread():
+        return None
+    link: BaseException | None = error
+    own_frames = set(_frames(error))
+    # One that was caught outside the failing code is older: the run was started while handling it.
+    while link and not own_frames.isdisjoint(_frames(link)):
+        if isinstance(link, KeyboardInterrupt):
+            return link
+        if isinstance(link, SystemExit):
+            handlers = {getattr(signal.getsignal(each), "__code__", None) for each in signal.valid_signals()}
+            if any(frame.f_code in handlers for frame in _frames(link)):
+                return link
+        own_frames.update(_frames(link))
+        link = link.__context__
+    return None
+
+
+def _frames(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
 class Job:
@@ -31,13 +57,13 @@ class Job:
         self._function = function
         self._context = contextvars.copy_context()
 
-    def run(self, passing: tuple[type[BaseException], ...] = ()) -> tuple[Any, BaseException | None]:
-        """Return the value or the failure. Only the exceptions in `passing` are raised."""
+    def run(self) -> tuple[Any, BaseException | None]:
+        """Return the value or the failure. Only an interrupt is raised."""
         try:
             return self._context.run(self._function), None
-        except passing:
-            raise
         except BaseException as error:
+            if interrupt := interrupt_behind(error):
+                raise interrupt from None
             if isinstance(error, Exception) and not isinstance(error, StopIteration):
                 return None, error
             failure = ToolError(describe_failure(error))  # A future can't carry the rest.

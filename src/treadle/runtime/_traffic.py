@@ -22,9 +22,9 @@ class Traffic:
         while (delay_s := self.not_before - time.monotonic()) > 0:
             await asyncio.sleep(delay_s)
 
-    def land(self) -> None:
-        self.in_flight -= 1
-        if self._landing:
+    def count(self, change: int) -> None:
+        self.in_flight += change
+        if change < 0 and self._landing:
             self._landing.set()
             self._landing = None
 

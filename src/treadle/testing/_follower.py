@@ -8,11 +8,9 @@ crashes, races and waits come out as they were recorded. Models and tools are re
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
 
 from treadle.core._decisions import Decision
 from treadle.core._errors import ConfigError, ModelError
@@ -48,8 +46,6 @@ from treadle.runtime._tracing import Tracing
 from treadle.testing import _differences as differences
 from treadle.testing._stand_ins import RecordedTool, silenced
 from treadle.tools._outcome import describe_failure
-from treadle.tools._signature import layers
-from treadle.tools._tool import Tool
 from treadle.tools._toolbox import Toolbox
 
 _CLOCK_SLACK_S = 0.1  # between the clock that stopped a run and the one that dated its events
@@ -294,7 +290,7 @@ class Follower(Driver):
             self._part("" if tool.delegates else f"{tool.name} was a sub-agent, and is now a plain tool")
             return
         if slot.index not in self._children:
-            setup, state = _setup_of(self.planner.ready[slot.index][0]), slot.child
+            setup, state = self.planner.ready[slot.index][0].delegates, slot.child
             assert state
             box, parent = await setup.toolbox(), (self, slot.index)
             self._children[slot.index] = Follower(setup, box, state, self.session, parent, self._recording)
@@ -339,8 +335,3 @@ class Follower(Driver):
             return self._over_budget or self._questioner.sender.capped_by
         action = decide(state, self.scopes)
         return action if isinstance(action, Stopped) else await self._budget_stop()
-
-
-def _setup_of(sub_agent: Tool[..., Any]) -> Setup:
-    setup: Setup = inspect.getclosurevars(layers(sub_agent)[-1]).nonlocals["setup"]
-    return setup

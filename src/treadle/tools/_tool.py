@@ -73,7 +73,7 @@ class Tool(Generic[P, R]):
             raise ConfigError(f"A tool is made from a function, not {function!r:.80}. Name it with name=.")
         _check(options)
         chain = layers(function)
-        self.delegates: bool = False
+        self.delegates: Any = None  # for a sub-agent, its options
         for inner in chain:
             if isinstance(inner, Tool):  # a partial of a destructive tool is destructive too
                 options, self.delegates = inner._options | options, inner.delegates
