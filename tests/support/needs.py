@@ -1,6 +1,7 @@
-"""Outside programs and data: optional on a contributor's machine, required in CI."""
+"""Outside programs, which CI must have, and outside data, which no one must."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -10,3 +11,10 @@ def require(found, missing):
     if not found:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(missing)
     return found
+
+
+def data_set(variable, what):
+    """The folder that `variable` names, or else skip the test."""
+    if not os.environ.get(variable):
+        pytest.skip(f"needs {what}: set {variable} to its folder (see CONTRIBUTING.md)")
+    return Path(os.environ[variable])

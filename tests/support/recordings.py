@@ -2,10 +2,9 @@
 
 import functools
 import json
-import os
 from pathlib import Path
 
-from support.needs import require
+from support.needs import data_set
 
 
 @functools.cache
@@ -16,6 +15,5 @@ def _load(place):
 
 
 def recordings(protocol):
-    place = os.environ.get("TREADLE_RECORDINGS", "")
-    require(place and Path(place).exists(), "recorded vendor traffic: set TREADLE_RECORDINGS to its folder")
+    place = data_set("TREADLE_RECORDINGS", "recorded vendor traffic")
     return [row for row in _load(place) if row["protocol"] == protocol]

@@ -1,10 +1,8 @@
 import json
-import os
-from pathlib import Path
 
 import pytest
 from support.calling import attempt
-from support.needs import require
+from support.needs import data_set
 from support.server import Server, call
 
 from treadle import Agent, ConfigError, Tool, tool
@@ -113,7 +111,7 @@ def test_a_toolset_that_does_io_is_not_listed_until_a_run_needs_it(wrapper):
 
 
 def test_real_declarations_load_and_real_questions_find_their_tool():
-    folder = Path(require(os.environ.get("TREADLE_BFCL"), "set TREADLE_BFCL: see benchmarks/catalog.py"))
+    folder = data_set("TREADLE_BFCL", "a set of real declarations and questions")
     declarations, questions = (
         [json.loads(line) for line in (folder / name).read_bytes().splitlines()]
         for name in ("tools.jsonl", "questions.jsonl")
