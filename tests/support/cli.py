@@ -2,8 +2,10 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
+import time
 
 COMMAND = [sys.executable, "-P", "-m", "treadle"]
 
@@ -37,3 +39,64 @@ class Cli:
 
     def json(self, *args, **options):
         return json.loads(self(*args, "--json", **options).stdout)
+
+
+def printed_command(stderr):
+    """The arguments of the first `treadle ...` line, as a shell reads them."""
+    line = next(line for line in stderr.splitlines() if line.startswith("  treadle "))
+    return shlex.split(line)[1:]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "It never came about."
+        time.sleep(0.01)
+
+
+SHOP = '''
+import os, time
+from treadle import tool
+
+def _note(line):
+    with open("ledger.txt", "a", encoding="utf-8") as ledger:
+        ledger.write(line + "\\n")
+
+@tool(effect="destructive")
+def refund(order: str) -> str:
+    """Pay money back."""
+    _note(f"refund {order}")
+    return "refunded"
+
+def send(to: str) -> str:
+    """Send a letter, and die the first time."""
+    _note(f"send {to}")
+    if open("ledger.txt").read().count("send") == 1:
+        os._exit(9)
+    return "sent"
+
+@tool(effect="read")
+def nap() -> str:
+    """Take a long time."""
+    _note("nap")
+    time.sleep(60)
+
+@tool(effect="read")
+def echo(text: str) -> str:
+    """Print the text, and return it."""
+    print(text)
+    return text
+'''
+
+
+class Shop:
+    """A file of tools, which note what they do in the folder that they run in."""
+
+    def __init__(self, folder):
+        (folder / "shop.py").write_text(SHOP)
+        self.flags = ["--tools", "shop.py"]
+        self._ledger = folder / "ledger.txt"
+
+    @property
+    def ledger(self):
+        return self._ledger.read_text("utf-8").splitlines() if self._ledger.exists() else []

@@ -43,9 +43,10 @@ def main(args: Namespace) -> int:
     for what, path in (("the file of prompts", file), ("the journal", journal)):
         if _is_same_file(out, path):
             raise ConfigError(f"--out would write over {what}, {path}. Name another file.")
-    with TemporaryFile() as spool, stdout_kept_clear():
+    with TemporaryFile() as spool:
         count = spool_jobs(file, spool)
-        batch = (RemoteBatch if uses_workers(args) else LocalBatch)(args, journal)
+        with stdout_kept_clear():
+            batch = (RemoteBatch if uses_workers(args) else LocalBatch)(args, journal)
         try:
             wait_for(lambda caller: batch.run(spooled_jobs(spool), count, totals, caller))
         except KeyboardInterrupt:
@@ -73,7 +74,12 @@ class Batch:
     async def run(self, jobs: Iterable[Job], count: int, totals: Totals, caller: Caller) -> None:
         async with self._alone():
             await self.prepare(caller)
-            with _create(self._out) as out, TemporaryFile() as spill, progress_bar(count) as advance:
+            with (
+                _create(self._out) as out,  # first, since it may be /dev/stdout
+                stdout_kept_clear(),
+                TemporaryFile() as spill,
+                progress_bar(count) as advance,
+            ):
                 lines = InOrder(out, spill, count)
 
                 async def work(job: Job) -> None:

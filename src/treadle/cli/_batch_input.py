@@ -84,7 +84,9 @@ def _lines(path: str) -> Iterator[tuple[int, str]]:
 
 
 def _entry(line: str, has_objects: bool) -> Entry:
-    if "\0" in line or any("\udc80" <= char <= "\udcff" for char in set(line)):
+    if "\0" in line:
+        raise ValueError("it holds a NUL character, so it is not text. Save the file as plain UTF-8 text.")
+    if any("\udc80" <= char <= "\udcff" for char in set(line)):
         raise ValueError("it is not UTF-8 text. Save the file as UTF-8.")
     if not has_objects:
         return Entry(line)

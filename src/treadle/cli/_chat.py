@@ -21,6 +21,7 @@ from treadle.cli._trace import Follower, follow
 from treadle.core._errors import ConfigError, RunBusy
 from treadle.core._events import FINAL
 from treadle.journal import Journal, open_journal
+from treadle.models._vendors import split_name
 from treadle.runtime import _runs as runs
 from treadle.runtime._blocking import wait_for
 from treadle.runtime._result import Result
@@ -38,6 +39,7 @@ def main(args: Namespace) -> int:
         chat.take_in(last)
         say(f"Going on from: {last._state.created.prompt.text[:80]}")
     if chat.is_drawn:
+        _fetch_if_local(recipe.model)
         say(f"Chatting with {recipe.model}. Ctrl-C stops a turn, and Ctrl-D leaves.")
     for prompt in _typed(chat.history) if chat.is_drawn else _piped():
         if prompt.strip() in ("/exit", "/quit"):
@@ -101,6 +103,15 @@ class Chat:
         if self._limits.usd is None:
             return None
         return max(0.0, self._limits.usd - (self._usd or 0.0) - self._held_usd)
+
+
+def _fetch_if_local(model: str) -> None:
+    """Now, since a download's progress bars can't be drawn inside a turn."""
+    prefix, spec = split_name(model)
+    if prefix == "local":
+        from treadle.models._local import ensure_server
+
+        ensure_server(spec)
 
 
 async def _last_turn(journal: Journal) -> Result[Any]:

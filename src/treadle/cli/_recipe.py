@@ -111,7 +111,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
         model = Model(
             self.model,
             base_url=self.base_url,
-            api_key=os.environ.get("TREADLE_API_KEY") or None if self.base_url else None,
+            api_key=(os.environ.get("TREADLE_API_KEY") or None) if self.base_url else None,
             max_output_tokens=self.max_output_tokens,
             price=Price(*self.price) if self.price else None,
         )
