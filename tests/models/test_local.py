@@ -20,9 +20,6 @@ pytestmark = [pytest.mark.local_model, pytest.mark.timeout(1800)]
 
 QUESTION = "What is (12 + 5) * 3, and how many words are in 'the quick brown fox jumps'?"
 PROTOCOLS = ["openai-chat", "anthropic", "openai-responses"]
-CALLS_IT_WHOLE = pytest.mark.xfail(
-    reason="llama.cpp marks a cut-off Responses reply `completed`, and the codec believes it", strict=True
-)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -87,7 +84,7 @@ def test_a_tool_loop_completes_over_each_protocol(server, protocol, streamed):
 
 
 @pytest.mark.parametrize("streamed", [False, True], ids=["plain", "streamed"])
-@pytest.mark.parametrize("protocol", [*PROTOCOLS[:2], pytest.param("openai-responses", marks=CALLS_IT_WHOLE)])
+@pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_call_that_is_cut_off_does_not_run(server, protocol, streamed):
     agent = Agent(over(protocol, server, max_output_tokens=16), tools=[stock])
     result = run(agent, "How many bolts are in stock?", streamed)

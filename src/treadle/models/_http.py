@@ -114,9 +114,15 @@ class Endpoint:
             finally:
                 response.close()  # a response that was read to its end has given its connection back already
         reply = reader.finish()
+        if self._hides_cuts(response) and any(reply.tokens.output >= n for n in (cap, self.codec.cap) if n):
+            reply = reply.replace(stop="length")
         if on_deltas is not None and reader.is_plain and reply.message.text:
             on_deltas([TextDelta(reply.message.text)])
         return reply
+
+    def _hides_cuts(self, response: aiohttp.ClientResponse) -> bool:
+        """llama.cpp marks a Responses reply `completed` even where the cap cut it off."""
+        return self._vendor.protocol == "openai-responses" and response.headers.get("Server") == "llama.cpp"
 
     async def _read(
         self,

@@ -60,7 +60,7 @@ def _drop_abandoned(now: float) -> None:
     """Let go of loops that were closed without shutting down and, where they pile up, of those just left."""
     for loop, pool in _pools.copy().items():
         is_left = len(_pools) > _MANY_LOOPS and not loop.is_running() and now - pool.used_at > 1
-        if (is_left or loop.is_closed()) and _pools.pop(loop, None):
+        if (is_left or loop.is_closed()) and _pools.pop(loop, None) is not None:
             pool.session.detach()
 
 

@@ -129,10 +129,10 @@ def _choose(n: Number, k: Number) -> int:
 
 
 def _wave(function: Callable[[float], float], angle: Number) -> float:
-    if abs(angle) > 1e6:
+    if not -1e6 <= angle <= 1e6:
         raise ValueError("it takes angles of up to a million radians")
     value = function(float(angle))
-    return 0.0 if abs(value) < abs(angle) * 1e-15 else value  # sin(pi) is 0, although pi is inexact
+    return 0.0 if abs(value) < math.fabs(angle) * 1e-15 else value  # sin(pi) is 0, although pi is inexact
 
 
 _CONSTANTS = {"pi": math.pi, "π": math.pi, "e": math.e}
