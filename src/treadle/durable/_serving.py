@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
 from treadle.durable._temporal import Temporal
-from treadle.durable._worker import CONCURRENCY, journal_of, worker
+from treadle.durable._worker import CONCURRENCY, DRAIN_S, journal_of, logger, worker
 from treadle.runtime._agent import Agent
+
+_FAREWELL_S = 5.0
 
 
 @asynccontextmanager
@@ -19,5 +22,10 @@ async def serve(agent: Agent[Any], address: str, queue: str, concurrency: int | 
     await agent._setup.toolbox()
     await temporal.check_namespace()
     most = CONCURRENCY if concurrency is None else concurrency
-    async with worker(agent, await temporal.client(), queue, concurrency=most):
-        yield
+    serving = worker(agent, await temporal.client(), queue, concurrency=most)
+    try:
+        async with asyncio.timeout(None) as patience, serving:
+            yield
+            patience.reschedule(asyncio.get_running_loop().time() + DRAIN_S + _FAREWELL_S)
+    except TimeoutError:
+        logger.warning("The drain got no answer from a server. Temporal hands the runs on by itself.")

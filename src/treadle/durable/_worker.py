@@ -26,8 +26,8 @@ from treadle.durable._workflow import ACTIVITY, SILENCE, UNKNOWN_RUN, RunWorkflo
 from treadle.journal._base import Journal, Log
 from treadle.runtime._agent import Agent
 from treadle.runtime._batch import check_concurrency
-from treadle.runtime._driver import Session
 from treadle.runtime._runs import carry_on
+from treadle.runtime._session import Session
 from treadle.runtime._setup import Setup
 
 CONCURRENCY = 100
@@ -73,6 +73,7 @@ def worker(agent: Agent[Any], client: Client, queue: str, *, concurrency: int = 
         activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
         workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
         max_cached_workflows=0,
+        max_concurrent_workflow_tasks=4,  # More would time out here, waiting their turn, on a busy machine.
     )
 
 

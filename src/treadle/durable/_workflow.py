@@ -9,8 +9,8 @@ from __future__ import annotations
 from datetime import timedelta
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, CancelledError
+from temporalio.common import Priority, RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError
 
 from treadle.durable._tickets import Ticket
 
@@ -20,7 +20,9 @@ UNKNOWN_RUN = "treadle.UnknownRun"  # the failure of a worker whose journal does
 # A frozen worker's open polls each swallow a task, and this is how long until that one is sent elsewhere.
 SILENCE = timedelta(seconds=2)
 
-_RETRIES = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=0.5))
+_FIRST_IN_LINE = Priority(priority_key=1)  # A run that lost its worker goes ahead of those yet to begin.
+_ONCE = RetryPolicy(maximum_attempts=1)
+_UNTIL_DONE = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=0.5))
 
 
 # The sandbox would import Treadle afresh for each workflow, to guard these few lines.
@@ -30,6 +32,7 @@ class RunWorkflow:
 
     @workflow.run
     async def run(self, ticket: Ticket) -> None:
+        priority, retries = Priority.default, _ONCE
         while True:
             try:
                 await workflow.execute_activity(
@@ -37,10 +40,12 @@ class RunWorkflow:
                     ticket,
                     start_to_close_timeout=timedelta(days=365),  # A run has limits of its own.
                     heartbeat_timeout=SILENCE,
-                    retry_policy=_RETRIES,
+                    retry_policy=retries,
+                    priority=priority,
                 )
                 return
             except ActivityError as error:
-                # Cancelled, the run would stay queued with no one to take it up.
-                if not isinstance(error.cause, CancelledError):
+                # Not even a cancellation ends this, since the run would stay queued with no one to take it.
+                if isinstance(error.cause, ApplicationError) and error.cause.type == UNKNOWN_RUN:
                     raise
+            priority, retries = _FIRST_IN_LINE, _UNTIL_DONE
