@@ -29,8 +29,8 @@ from treadle.journal import open_journal
 from treadle.runtime import _runs as runs
 from treadle.runtime._batch import batch_traffic, for_each
 from treadle.runtime._blocking import Caller, wait_for
-from treadle.runtime._driver import Session
 from treadle.runtime._result import Result
+from treadle.runtime._session import Session
 
 T = TypeVar("T")
 

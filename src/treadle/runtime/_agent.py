@@ -14,9 +14,9 @@ from treadle.runtime import _runs as runs
 from treadle.runtime._batch import batch_traffic, prompts_of, run_all
 from treadle.runtime._blocking import Caller, wait_for
 from treadle.runtime._delegating import as_tool
-from treadle.runtime._driver import Session
 from treadle.runtime._result import Output, Result
 from treadle.runtime._runs import Prompt
+from treadle.runtime._session import Session
 from treadle.runtime._setup import Approver, AroundModel, AroundTool, Instructions, Setup
 from treadle.runtime._stream import Stream, SyncStream
 from treadle.tools._tool import Tool

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import inspect
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import structs
@@ -32,52 +30,27 @@ from treadle.core._limits import Limits, Scope
 from treadle.core._loop import AskModel, AwaitCalls, Consult, StartCalls, apply, decide
 from treadle.core._messages import clean_text
 from treadle.core._state import Pause, Slot, State
-from treadle.journal._base import Log
 from treadle.journal._memory import MemoryLog
 from treadle.runtime._asking import Asker
-from treadle.runtime._blocking import GRACE_S, Caller, Interrupted
+from treadle.runtime._blocking import Interrupted
 from treadle.runtime._calling import Invocation
+from treadle.runtime._clock import Clock
 from treadle.runtime._deciding import storable
 from treadle.runtime._planning import Planner
 from treadle.runtime._result import Result, pending_of, record_of
+from treadle.runtime._running import RunningCalls
 from treadle.runtime._sending import Halt
+from treadle.runtime._session import Session
 from treadle.runtime._setup import CHOICES, Setup
-from treadle.runtime._stream import Feed, StreamEvent, ToolFinished, ToolStarted
+from treadle.runtime._stream import StreamEvent, ToolFinished, ToolStarted
 from treadle.runtime._threads import in_worker
 from treadle.runtime._tracing import tracing_for
-from treadle.runtime._traffic import Traffic
 from treadle.tools._context import Context, Host
 from treadle.tools._outcome import describe_failure
 from treadle.tools._toolbox import Toolbox
 
-_CLEAN_UP_S = 1.0
-
 logger = logging.getLogger("treadle")
 logger.addHandler(logging.NullHandler())  # silent until the program sets up logging
-
-
-@dataclass(slots=True)
-class Session:
-    """One ownership of a run, shared with its sub-agents.
-
-    With `hands_on`, the owner is a worker. A cancellation or an outage of the journal then leaves the run
-    queued for another instead of ending it, and dollars are stored, for readers that have no model.
-    """
-
-    deps: Any = None
-    feed: Feed | None = None
-    caller: Caller | None = None
-    traffic: Traffic = field(default_factory=Traffic)
-    hands_on: bool = False
-    grace_s: float = GRACE_S
-    run_id: str = field(init=False)
-    log: Log = field(init=False)
-    unsaved: list[Event] = field(default_factory=list)
-
-    def hand_to_log(self) -> None:
-        for event in self.unsaved:
-            self.log.append(event)
-        self.unsaved.clear()
 
 
 class Driver:
@@ -104,12 +77,8 @@ class Driver:
         self.final_values: dict[int, Any] = {}
         self.is_open = True
         self._consulted: set[str] | None = set() if self._approve else None
-        self._running: dict[asyncio.Task[None], Invocation] = {}
-        self._news: asyncio.Future[None] | None = None
-        self._failure: BaseException | None = None
-        self._clock: asyncio.Timeout | None = None
-        self._waits_for_people = 0
-        self._seconds_left = 0.0
+        self._running = RunningCalls()
+        self._clock: Clock = Clock(parent[0]._clock if parent else None)
 
     def record(self, event: Event) -> None:
         if not self.is_open:
@@ -169,21 +138,23 @@ class Driver:
 
     async def _call_user(self, function: Callable[[], Any], *, may_block: bool) -> Any:
         caller = self.session.caller
-        try:
-            value = (
-                await (caller.submit(function) if caller else in_worker(function))
-                if caller or may_block
-                else function()
-            )
-        except Interrupted:
-            await asyncio.Future()  # for the cancellation that is on its way
+        if caller is None:
+            value = await in_worker(function) if may_block else function()
+        else:
+            try:
+                value = await caller.submit(function)
+            except Interrupted:
+                await asyncio.Future()  # for the cancellation that is on its way
         return await value if inspect.isawaitable(value) else value
 
     async def drive(self) -> None:
         """Go on until the run stops, and record how. Cancellation and the user's errors pass through."""
         with self.tracing.run(self.state):
             try:
-                stop = await (self._loop() if self.limits.seconds is None else self._loop_in_time())
+                seconds, loop = self.limits.seconds, self._loop()
+                stop = await (
+                    loop if seconds is None else self._clock.limit(loop, seconds - self.state.seconds)
+                )
             except Halt as halt:
                 stop = halt.stop
             except ModelError as error:
@@ -195,8 +166,8 @@ class Driver:
 
     async def _loop(self) -> Stopped:
         while True:
-            if self._failure:
-                raise self._failure
+            if self._running.failure:
+                raise self._running.failure
             action = decide(self.state, self.scopes, self._consulted)
             match action:
                 case AskModel():
@@ -204,9 +175,9 @@ class Driver:
                 case StartCalls():
                     await self._start(action.slots)
                 case AwaitCalls():
-                    self._news = asyncio.get_running_loop().create_future()
+                    news = self._running.news()
                     await self.save()
-                    await self._news
+                    await news
                 case Consult():
                     await self._consult(action.pause)
                 case CallFinished():
@@ -215,17 +186,6 @@ class Driver:
                     return action
                 case _:
                     self.record(action)
-
-    async def _loop_in_time(self) -> Stopped:
-        assert self.limits.seconds is not None
-        self._clock = asyncio.timeout(self.limits.seconds - self.state.seconds)
-        try:
-            async with self._clock:
-                return await self._loop()
-        except TimeoutError:
-            if self._clock.expired():
-                return Stopped("limit", "seconds")
-            raise
 
     async def _start(self, slots: list[Slot]) -> None:
         if self.session.feed:
@@ -243,21 +203,7 @@ class Driver:
         for slot in slots:
             if self.session.feed:
                 self.emit(ToolStarted(slot.step, record_of(slot, None)))
-            invocation = Invocation(self, slot, *self.planner.ready.pop(slot.index))
-            self._running[asyncio.create_task(self._run_call(invocation))] = invocation
-
-    async def _run_call(self, invocation: Invocation) -> None:
-        task = asyncio.current_task()
-        assert task
-        try:
-            await invocation.run()
-        except BaseException as error:
-            self._failure = self._failure or error
-            if not isinstance(error, Exception | KeyboardInterrupt | SystemExit):
-                raise
-        finally:
-            del self._running[task]
-            self._wake()
+            self._running.start(Invocation(self, slot, *self.planner.ready.pop(slot.index)))
 
     def finish(self, event: CallFinished) -> None:
         if self.is_open:
@@ -269,13 +215,8 @@ class Driver:
                 self.emit(ToolFinished(slot.step, record_of(slot, event)))
 
     def fail(self, error: BaseException) -> None:
-        """End the run with `error`, from one of its calls."""
-        self._failure = self._failure or error
-        self._wake()
-
-    def _wake(self) -> None:
-        if self._news and not self._news.done():
-            self._news.set_result(None)
+        """From a call that is about to end, have the run end with `error`."""
+        self._running.failure = self._running.failure or error
 
     async def _consult(self, pause: Pause) -> None:
         approve, slot = self._approve, pause.slot
@@ -284,37 +225,12 @@ class Driver:
         await self.wait_for_reader()
         await self.save()
         question = pending_of(pause), self.context(slot.call.id, self.state.key_for(slot))
-        with self._clock_stopped():
+        with self._clock.stopped():
             decision = await self._call_user(
                 lambda: approve(*question), may_block=not inspect.iscoroutinefunction(approve)
             )
         if decision is not None:
             self.record(Decided(pause.id, storable(decision, "approve= must return None or")))
-
-    def _lineage(self) -> Iterator[Driver]:
-        yield self
-        if self.parent:
-            yield from self.parent[0]._lineage()
-
-    @contextlib.contextmanager
-    def _clock_stopped(self) -> Iterator[None]:
-        """Time spent on an approval is time spent paused, for this run and its parents."""
-        for driver in self._lineage():
-            driver._count_people(+1)
-        try:
-            yield
-        finally:
-            for driver in self._lineage():
-                driver._count_people(-1)
-
-    def _count_people(self, change: int) -> None:
-        self._waits_for_people += change
-        if self._clock and not self._clock.expired():
-            now, deadline = asyncio.get_running_loop().time(), self._clock.when()
-            if deadline is not None:
-                self._seconds_left = deadline - now
-            with contextlib.suppress(RuntimeError):  # A parent that is stopping has left its clock.
-                self._clock.reschedule(None if self._waits_for_people else now + self._seconds_left)
 
     async def _stop_for(self, error: BaseException) -> None:
         ending: Stopped | Queued
@@ -324,44 +240,20 @@ class Driver:
             ending = Stopped("failed", describe_failure(error))
         else:
             ending = Queued() if self.session.hands_on else Stopped("cancelled")
-        out_of_time = any(driver._clock and driver._clock.expired() for driver in self._lineage())
-        await self._stop(ending, grace_s=0 if out_of_time else self.session.grace_s)
+        await self._stop(ending, grace_s=0 if self._clock.has_run_out else self.session.grace_s)
 
     async def _stop(self, ending: Stopped | Queued, grace_s: float) -> None:
         try:
-            if self._running:
-                await self._stop_calls(grace_s)
+            await self._running.stop(grace_s)
         finally:
-            self._cancel(self._running)
             self.record(structs.replace(ending))
             self._close()
             del self._asker  # It refers back to us, and would keep the run in memory.
             logger.info("Run %s: %s", self.session.run_id, self.state.status(owned=False))
 
-    def _cancel(self, tasks: Iterable[asyncio.Task[None]]) -> None:
-        for task in tasks:
-            if call := self._running.get(task):
-                call.is_stopped = True
-                task.cancel()
-
     def _close(self) -> None:
         """From here on, nothing that is still running may record."""
         self.is_open = False
-        for invocation in self._running.values():
+        for invocation in self._running:
             if invocation.child:
                 invocation.child._close()
-
-    async def _stop_calls(self, grace_s: float) -> None:
-        """Cancel reads at once, and give the rest `grace_s` to finish. Sub-agents do the same."""
-        running = dict(self._running)
-        on_caller = {task for task, call in running.items() if call.on_callers_thread}
-        children = {task for task, call in running.items() if call.tool.delegates}
-        changing = {task for task, call in running.items() if call.slot.plan.effect != "read"}
-        changing -= children | {task for task, call in running.items() if call.awaits_reader}
-        self._cancel(running.keys() - changing - on_caller)
-        if changing and grace_s:
-            await asyncio.wait(changing, timeout=grace_s)
-        self._cancel(changing - on_caller)
-        if on_caller | children:  # The caller is inside the one, and the others bound their own waits.
-            await asyncio.wait(on_caller | children)
-        await asyncio.wait(running, timeout=_CLEAN_UP_S)

@@ -20,8 +20,9 @@ from treadle.core._state import State
 from treadle.journal._base import Journal, Log
 from treadle.journal._memory import MemoryLog
 from treadle.runtime._deciding import events_for
-from treadle.runtime._driver import Driver, Session
+from treadle.runtime._driver import Driver
 from treadle.runtime._result import Restore, Result
+from treadle.runtime._session import Session
 from treadle.runtime._setup import Setup
 
 Prompt = str | Sequence[str | Image]

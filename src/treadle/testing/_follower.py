@@ -38,9 +38,10 @@ from treadle.core._state import Pause, Slot, State
 from treadle.runtime._asking import Asker, chain
 from treadle.runtime._calling import Invocation
 from treadle.runtime._deciding import storable
-from treadle.runtime._driver import Driver, Session
+from treadle.runtime._driver import Driver
 from treadle.runtime._result import pending_of
 from treadle.runtime._sending import Halt
+from treadle.runtime._session import Session
 from treadle.runtime._setup import CHOICES, Setup
 from treadle.runtime._tracing import Tracing
 from treadle.testing import _differences as differences

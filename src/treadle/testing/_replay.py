@@ -13,8 +13,8 @@ from treadle.journal import open_journal
 from treadle.runtime import _runs as runs
 from treadle.runtime._agent import Agent
 from treadle.runtime._blocking import wait_for
-from treadle.runtime._driver import Session
 from treadle.runtime._result import Output, Result
+from treadle.runtime._session import Session
 from treadle.testing._follower import Follower, Parted, Recording
 
 Ignorable = Literal["instructions", "declarations", "middleware"]
