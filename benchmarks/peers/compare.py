@@ -33,13 +33,14 @@ ROWS = {
     "cold": ["New process, one 3-step run: wall ms"],
 }
 QUIET = {"LANGSMITH_TRACING": "false", "AGNO_TELEMETRY": "false", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
+CACHED = {"PYTHONDONTWRITEBYTECODE": ""}  # or every start would compile its imports again
 
 
 def measure(runner, workload, url):
     command = [sys.executable, Path(__file__).resolve().with_name("measure.py"), runner, workload, url]
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
-        output = subprocess.check_output(command, cwd=folder, env=os.environ | QUIET, text=True)
+        output = subprocess.check_output(command, cwd=folder, env=os.environ | QUIET | CACHED, text=True)
         wall_ms = (time.perf_counter() - started) * 1000
     return [wall_ms] if workload == "cold" else [float(each) for each in output.splitlines()[-1].split()]
 
