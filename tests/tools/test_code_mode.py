@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 import threading
 from dataclasses import dataclass
 
@@ -145,3 +147,25 @@ def test_a_sub_agent_is_not_taken():
     helper = Agent(ScriptedModel([]), tools=[fetch]).as_tool("helper", "Helps.")
     with pytest.raises(ConfigError, match="sub-agent"):
         CodeMode([helper])
+
+
+def test_a_child_forked_after_a_program_ran_is_told_why_and_harms_no_parent():
+    script = """if True:
+        import os
+        from treadle import Agent
+        from treadle.testing import ScriptedModel, call
+        from treadle.tools import CodeMode, now
+
+        def run():
+            model = ScriptedModel([call("run_code", code="6 * 7"), "Done."])
+            print(Agent(model, tools=[CodeMode([now])]).run_sync("Go.").calls[0].result, flush=True)
+
+        run()
+        if os.fork() == 0:
+            run()
+            os._exit(0)
+        os.wait()
+        run()
+    """
+    before, child, after = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert before == after == "42" and "forked" in child

@@ -25,6 +25,12 @@ _Request = tuple[str, list[Any], dict[str, Any], Future[Any]]
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 
 
+@functools.cache
+def _first_pid() -> int:
+    """Monty's threads don't survive a fork, and a child that tries to use them hangs its parent's too."""
+    return os.getpid()
+
+
 class Program:
     """A thread drives the worker, and hands each call to the task that awaits `run`.
 
@@ -45,6 +51,11 @@ class Program:
 
     async def run(self, answer: Answerer) -> str:
         """What it printed, then its last expression. However this ends, the program has stopped."""
+        if _first_pid() != os.getpid():
+            raise ToolError(
+                "Code can't run in a process that was forked after its parent had run some. Start worker "
+                "processes before the first program runs, or with multiprocessing's 'spawn' method."
+            )
         ended = in_thread(self._drive)
         ended.add_done_callback(lambda _: self._requests.put_nowait(None))
         try:
