@@ -1,9 +1,15 @@
 import os
+import signal
 import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
-from support.real_tools import use
+from support.needs import require
+from support.real_tools import eventually, processes_with, use
 
 from treadle import ConfigError
 from treadle.tools import SQLite
@@ -44,6 +50,7 @@ def test_the_tool_is_a_read_with_the_schema_in_its_description(path):
         ("SELECT body FROM notes WHERE notes MATCH 'late'", '["late delivery"]'),
         ("SELECT value FROM json_each('[7]')", "[7]"),
         ("SELECT CAST(x'41ff' AS TEXT)", '["A\ufffd"]'),
+        ("PRAGMA journal_mode", '["delete"]'),
         ("PRAGMA table_info(orders)", '[2, "photo", "BLOB", 0, null, 0]'),
         ("SELECT count(*) FROM pragma_table_info('orders')", "[3]"),
     ],
@@ -95,6 +102,61 @@ def test_time_is_capped(path, sql):
 
 def test_memory_is_capped(path):
     assert "over 256 MB" in use(SQLite(path), "query", sql="SELECT randomblob(500000000)").result
+
+
+def readers(parent):
+    found = [Path(f"/proc/{pid}") for pid in processes_with("_sqlite_reader.py")]
+    return {int(each.name) for each in found if f"PPid:\t{parent}\n" in (each / "status").read_text()}
+
+
+def test_queries_share_a_process_and_the_caps_hold_for_each(path):
+    (query,), hasty = SQLite(path, timeout=1e12), SQLite(path, timeout=0.3)
+    use(hasty, "query", sql="SELECT 1")
+    before = readers(os.getpid())
+    assert not eventually(lambda: readers(os.getpid()) != before, 0.5)  # an idle one outlives its timer
+    for _ in range(2):
+        assert "over 256 MB" in use(query, "query", sql="SELECT randomblob(500000000)").result
+        assert query("SELECT length(randomblob(150000000)) AS n") == '["n"]\n[150000000]'
+    assert readers(os.getpid()) == before != set()
+    assert "timed out" in use(hasty, "query", sql=f"{ENDLESS} SELECT count(*) FROM n").result
+    assert len(readers(os.getpid())) == len(before) - 1
+    assert query("SELECT 1").endswith("[1]")
+
+
+def test_no_lock_is_kept_between_queries_and_changes_are_seen(path):
+    (query,) = SQLite(path, max_rows=1)
+    assert "Only the first 1" in query("SELECT o.id FROM orders o, orders, orders")
+    create(path, "PRAGMA busy_timeout = 0; CREATE TABLE later (a); INSERT INTO later VALUES (7)")
+    assert query("SELECT a FROM later") == '["a"]\n[7]'
+
+
+def test_queries_at_once_get_their_own_answers(path):
+    (query,) = SQLite(path)
+    with ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(query, [f"SELECT {n} AS n" for n in range(60)]))
+    assert answers == [f'["n"]\n[{n}]' for n in range(60)]
+    assert len(readers(os.getpid())) <= 4
+
+
+def test_an_idle_process_that_was_killed_is_replaced(path):
+    (query,) = SQLite(path)
+    query("SELECT 1")
+    for pid in readers(os.getpid()):
+        os.kill(pid, signal.SIGKILL)
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    assert query("SELECT 2").endswith("[2]")
+
+
+def test_a_fork_gets_a_process_of_its_own_and_none_outlives_its_parent(path):
+    require(sys.platform == "linux", "needs Linux, for /proc")
+    code = (
+        "import os, sys; from treadle.tools import SQLite; (query,) = SQLite(sys.argv[1]); query('SELECT 1');"
+        "os.fork(); query('SELECT 2'); os.write(1, b'%d\\n' % os.getpid()); sys.stdin.read(); os._exit(0)"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, path], **pipes) as parent:
+        (first,), (second,) = (readers(int(parent.stdout.readline())) for _ in range(2))
+    assert eventually(lambda: not {first, second} & set(processes_with("_sqlite_reader.py")))
 
 
 def test_a_live_database_is_read_as_last_committed(tmp_path):

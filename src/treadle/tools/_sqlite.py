@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 import sqlite3
 import subprocess
 import sys
 import textwrap
+import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from treadle.tools._outcome import ToolError
 from treadle.tools._tool import Tool, Toolset, tool
 
 MAX_SCHEMA_CHARS = 12_000
+MAX_IDLE_READERS = 4
 
 _TABLES = r"""
     SELECT name, sql FROM sqlite_master
@@ -49,23 +52,69 @@ class SQLite(Toolset):
         return tool(member, name=f"{self._path.stem}_query")
 
     def _query(self, sql: str) -> str:
-        try:
-            child = subprocess.run(
-                [sys.executable, "-I", "-S", _sqlite_reader.__file__],
-                input=json.dumps([self._path.as_uri(), sql, self._max_rows, self._timeout_s]).encode(),
-                capture_output=True,
-                timeout=self._timeout_s,
-            )
-        except subprocess.TimeoutExpired:
-            raise ToolError(f"The query timed out after {self._timeout_s:g} s. Make it do less.") from None
-        if child.returncode:
-            raise ToolError(f"The query's process ended with status {child.returncode}.")
-        reply: dict[str, str] = json.loads(child.stdout)
+        reader, began = _idle_reader() or _Reader(), time.monotonic()
+        reply = reader.ask([self._path.as_uri(), sql, self._max_rows, self._timeout_s])
+        if reply is None and time.monotonic() - began >= self._timeout_s:
+            raise ToolError(f"The query timed out after {self._timeout_s:g} s. Make it do less.")
+        if reply is None:
+            raise ToolError(f"The query's process ended with status {reader.process.returncode}.")
         if "error" in reply:
             raise ToolError(
                 f"The query failed: {reply['error'].rstrip('.')}. Send one SELECT; the database is read-only."
             )
         return reply["text"]
+
+
+class _Reader:
+    """A process that runs `_sqlite_reader`. Starting one costs as much as dozens of small queries."""
+
+    def __init__(self) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-I", "-S", _sqlite_reader.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # out of reach of Ctrl-C, which is for us to handle
+        )
+
+    def ask(self, request: list[Any]) -> dict[str, str] | None:
+        """The reply, or None if the process ended first. Afterwards the reader is idle or closed."""
+        assert self.process.stdin is not None
+        assert self.process.stdout is not None
+        reply = None
+        try:
+            with suppress(OSError, json.JSONDecodeError):
+                self.process.stdin.write(json.dumps(request).encode() + b"\n")
+                self.process.stdin.flush()
+                reply = json.loads(self.process.stdout.readline())
+        finally:
+            if reply is not None and len(_idle) < MAX_IDLE_READERS:
+                _idle.append(self)
+            else:
+                self.close()
+        return reply
+
+    def close(self) -> None:
+        with suppress(OSError), self.process:
+            self.process.kill()
+
+
+_idle: list[_Reader] = []  # shared by all databases and threads
+
+
+def _idle_reader() -> _Reader | None:
+    with suppress(IndexError):
+        # In a fork of this process, `poll` takes the parent's readers for ended, so none is shared.
+        while (reader := _idle.pop()).process.poll() is not None:
+            reader.close()
+        return reader
+    return None
+
+
+@atexit.register
+def _close_idle_readers() -> None:
+    while reader := _idle_reader():
+        reader.close()
 
 
 def _schema(path: Path) -> str:

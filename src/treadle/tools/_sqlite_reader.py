@@ -1,7 +1,8 @@
-"""Answers one query from a read-only database. It runs as a script, on the standard library alone.
+"""Answers queries from read-only databases. It runs as a script, on the standard library alone.
 
 One SQL function call can run for hours, and one row can fill the memory, where no interrupt is looked
-at. So a query gets a process of its own, which can be capped and killed.
+at. So queries run, one at a time, in a process that can be capped and ended. Each gets a new connection,
+and so sees nothing of the one before.
 """
 
 from __future__ import annotations
@@ -10,10 +11,12 @@ import faulthandler
 import json
 import sqlite3
 import sys
+from contextlib import closing
 
 MAX_MEMORY_BYTES = 256 * 2**20
 MAX_VALUE_CHARS = 10_000
 MAX_RESULT_CHARS = 1_000_000
+_LONGEST_TIMER_S = 2**21  # that every platform can set
 
 _ACTIONS = {
     *(sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE),
@@ -25,7 +28,10 @@ _LOOKUP_PRAGMAS = {
     *("table_info", "table_xinfo", "table_list", "index_list", "index_info", "index_xinfo"),
     *("foreign_key_list", "foreign_key_check", "integrity_check", "quick_check"),
 }
-_VALUE_PRAGMAS = {"data_version", "user_version", "schema_version", "encoding", "page_count", "page_size"}
+_VALUE_PRAGMAS = {
+    *("data_version", "user_version", "schema_version", "application_id"),
+    *("encoding", "journal_mode", "page_count", "page_size", "freelist_count"),
+}
 
 
 def connect(uri: str) -> sqlite3.Connection:
@@ -47,9 +53,8 @@ def _authorize(action: int, first: str | None, second: str | None, *_: str | Non
     return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
 
 
-def answer(uri: str, sql: str, max_rows: int) -> str:
+def _table(cursor: sqlite3.Cursor, max_rows: int) -> str:
     """The names of the columns and then the rows, as one JSON array a line."""
-    cursor = connect(uri).execute(sql)
     if cursor.description is None:
         raise sqlite3.ProgrammingError("that is no query")
     lines = [json.dumps([column[0] for column in cursor.description], ensure_ascii=False)]
@@ -71,17 +76,26 @@ def _shown(value: object) -> object:
     return value
 
 
-def main() -> None:
-    uri, sql, max_rows, timeout_s = json.load(sys.stdin)
-    faulthandler.dump_traceback_later(timeout_s + 1, exit=True)  # in case our parent has died
-    sqlite3.connect(":memory:").execute(f"PRAGMA hard_heap_limit = {MAX_MEMORY_BYTES}")  # for the process
+def _reply(uri: str, sql: str, max_rows: int) -> dict[str, str]:
     try:
-        reply = {"text": answer(uri, sql, max_rows)}
+        with closing(connect(uri)) as connection:
+            return {"text": _table(connection.execute(sql), max_rows)}
     except MemoryError:
-        reply = {"error": f"it needs over {MAX_MEMORY_BYTES >> 20} MB of memory"}
+        return {"error": f"it needs over {MAX_MEMORY_BYTES >> 20} MB of memory"}
     except (sqlite3.Error, ValueError) as error:
-        reply = {"error": str(error)}
-    json.dump(reply, sys.stdout)
+        return {"error": str(error)}
+
+
+def main() -> None:
+    """A line of JSON in, a line of JSON out, until the input ends as our parent does."""
+    sqlite3.connect(":memory:").execute(f"PRAGMA hard_heap_limit = {MAX_MEMORY_BYTES}")  # for the process
+    for line in sys.stdin:
+        uri, sql, max_rows, timeout_s = json.loads(line)
+        # A thread in C, which ends the process whatever the query is doing, and even if our parent has died.
+        faulthandler.dump_traceback_later(min(timeout_s, _LONGEST_TIMER_S), exit=True)
+        reply = _reply(uri, sql, max_rows)
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(reply), flush=True)
 
 
 if __name__ == "__main__":
