@@ -225,6 +225,49 @@ def test_a_git_that_points_outside_shows_nothing_there(workspace, tmp_path):
     assert "private" not in done.result
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "os.chmod('notes.txt', {mode})",
+        "os.fchmod(os.open('notes.txt', os.O_RDONLY), {mode})",
+        "os.chmod('notes.txt', {mode}, dir_fd=os.open('.', os.O_RDONLY))",
+        "os.open('new', os.O_CREAT, {mode})",
+        "os.open('/tmp', os.O_TMPFILE | os.O_WRONLY, {mode})",
+        "os.mknod('new', {mode})",
+        "assert ctypes.CDLL(None).creat(b'new', {mode}) > 0",
+    ],
+)
+def test_a_command_cannot_make_a_file_that_runs_with_our_rights(workspace, code):
+    def attempt(mode):
+        return sh(workspace, python(f"import ctypes, os; {code.format(mode=mode)}"), write=True).outcome
+
+    assert attempt(0o4755) == "error"
+    assert os.getegid() != 0 or attempt(0o2755) == "error"
+    assert not any(path.stat().st_mode & 0o6000 for path in workspace.iterdir())
+    assert attempt(0o755) == "ok"
+
+
+def test_naming_a_folder_in_read_guards_the_files_that_it_shares_with_a_cache(workspace, tmp_path):
+    (workspace / "packages").mkdir()
+    (workspace / "packages/a").hardlink_to(tmp_path / "outside.txt")
+    command = "echo x > packages/a; ln packages/a b && echo x > b; touch ran"
+    sh(workspace, command, write=True, read=[workspace / "packages"])
+    assert (workspace / "ran").exists()
+    assert (tmp_path / "outside.txt").read_text() == "private"
+
+
+def test_git_works_in_a_worktree_whose_repository_is_named_in_read(workspace, tmp_path):
+    git(workspace, "init")
+    git(workspace, "commit", "--allow-empty", "-m", "First")
+    git(workspace, "worktree", "add", tmp_path / "branch")
+    assert sh(tmp_path / "branch", "git status -sb", read=[workspace / ".git"]).result == "## branch\n"
+
+
+def test_the_systems_own_files_are_there_and_cannot_be_changed(workspace):
+    done = sh(workspace, "exec 2>/dev/null; echo x >> /etc/passwd; cat /etc/passwd", write=True)
+    assert done.result == Path("/etc/passwd").read_text()
+
+
 def test_too_many_things_to_guard_is_a_refusal(workspace):
     for number in range(801):
         (workspace / f"{number}.env").touch()

@@ -106,9 +106,9 @@ class Bubblewrap(Confined):
             yield from ("--seccomp", passed.holding(rules))
         for name, value in policy.environment("/tmp").items():
             yield from ("--setenv", name, value)
-        yield from _system_mounts(_SYSTEM)
+        yield from _system_mounts(_SYSTEM, passed)
         if policy.network:
-            yield from ("--share-net", *_system_mounts(_NETWORK))
+            yield from ("--share-net", *_system_mounts(_NETWORK, passed))
         yield from ("--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev")
         yield from ("--ro-bind-try", "/dev/null", "/proc/keys")
         for path in self._scratch:
@@ -145,9 +145,13 @@ def _system_paths(patterns: str) -> list[str]:
     return [path for pattern in patterns.split() for path in glob.glob(pattern) if os.path.exists(path)]
 
 
-def _system_mounts(patterns: str) -> Iterator[str]:
+def _system_mounts(patterns: str, passed: _Descriptors) -> Iterator[str]:
+    """Mounts are most of what a start costs, so a link or a copy stands in wherever one can."""
     for path in _system_paths(patterns):
-        if os.path.islink(path) and os.path.isdir(path):  # such as /bin; a link is quicker than a mount
+        if not os.path.isdir(path):
+            with suppress(FileNotFoundError, PermissionError):
+                yield from ("--perms", "0644", "--file", passed.add(os.open(path, os.O_RDONLY)), path)
+        elif os.path.islink(path):  # such as /bin
             yield from ("--symlink", os.readlink(path), path)
         else:
             yield from ("--ro-bind-try", path, path)

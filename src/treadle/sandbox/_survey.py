@@ -48,7 +48,7 @@ class Survey:
 
 
 class _Listing(NamedTuple):
-    stamp: tuple[int, int] | None
+    stamp: tuple[int, int, int] | None
     size: int
     folders: list[str]
     links: list[str]
@@ -67,14 +67,15 @@ class Surveyor:
     def survey(self) -> Survey:
         survey = Survey()
         listings = self._listings = self._list_all(survey.hidden)
-        secrets = [path for listing in listings.values() for path in listing.secrets]
-        gits = [path for listing in listings.values() for path in listing.gits]
+        notable = [each for each in listings.values() if each.secrets or each.gits or each.channels]
+        secrets = [path for listing in notable for path in listing.secrets]
+        gits = [path for listing in notable for path in listing.gits]
         survey.links = {path: os.readlink(path) for path in secrets + gits if os.path.islink(path)}
 
         # A folder named .env is a virtual environment.
         files = {os.path.realpath(path) for path in secrets if not os.path.isdir(path)}
         survey.hidden.update(self._inside(files | _hard_links(files, listings)))
-        survey.hidden.update(path for listing in listings.values() for path in listing.channels)
+        survey.hidden.update(path for listing in notable for path in listing.channels)
 
         repositories = self._inside({part for path in gits for part in _repository(path)})
         prefixes = tuple(path + os.sep for path in repositories)
@@ -96,12 +97,17 @@ class Surveyor:
         while waiting:
             folder = waiting.pop()
             try:
-                listing = listings[folder] = _list(folder, self._listings.get(folder), room)
+                status, listing = os.lstat(folder), self._listings.get(folder)
+                # ctime can't be set back; Windows has only mtime.
+                stamp = (status.st_ino, status.st_ctime_ns, status.st_mtime_ns)
+                if listing is None or listing.stamp != stamp:
+                    listing = _list(folder, stamp, room)
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except OSError:  # a command could make it readable again, and find a .env in it
                 unlisted.add(folder)
                 continue
+            listings[folder] = listing
             waiting += listing.folders
             room -= listing.size
             if room < 0:
@@ -112,13 +118,8 @@ class Surveyor:
         return listings
 
 
-def _list(folder: str, known: _Listing | None, room: int) -> _Listing:
-    status = os.lstat(folder)
-    changed = max(status.st_ctime_ns, status.st_mtime_ns)  # ctime can't be set back; Windows has only mtime
-    stamp = (status.st_ino, changed)
-    if known and known.stamp == stamp:
-        return known
-    settled = time.time_ns() - changed > _SETTLED_NS
+def _list(folder: str, stamp: tuple[int, int, int], room: int) -> _Listing:
+    settled = time.time_ns() - max(stamp[1:]) > _SETTLED_NS
     listing, size = _Listing(stamp if settled else None, 0, [], [], [], [], []), 0
     with os.scandir(folder) as entries:
         for entry in entries:
