@@ -292,3 +292,35 @@ def test_edits_from_many_threads_all_land(root, files):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda number: by_name(files)["edit_file"]("f", f"<{number}>", "x"), range(20)))
     assert (root / "f").read_text() == "x" * 20
+
+
+def test_a_file_in_another_encoding_is_said_to_be_so_and_never_left_in_two(root, files):
+    (root / "old.txt").write_bytes(b"caf\xe9\nbar\n")
+    assert use(files, "read_file", path="old.txt").result.startswith(
+        "caf\ufffd\nbar\n\n[This file is not UTF-8"
+    )
+    for old, new in (("bar", "thé"), ("caf\ufffd", "tea")):
+        assert "not UTF-8" in use(files, "edit_file", path="old.txt", old_text=old, new_text=new).result
+    assert (root / "old.txt").read_bytes() == b"caf\xe9\nbar\n"
+    (root / "new.txt").write_text("\ufffd", "utf-8")
+    assert use(files, "read_file", path="new.txt").result == "\ufffd"
+
+
+@pytest.mark.parametrize(("name", "cause"), [("utf16", "UTF-16"), ("huge", "too large")])
+def test_a_named_file_that_cannot_be_searched_is_an_error_and_not_no_matches(root, files, name, cause):
+    (root / "utf16").write_text("text", "utf-16")
+    with (root / "huge").open("wb") as file:
+        file.truncate(21 * 2**20)
+    done = use(files, "search_files", pattern="text", path=name)
+    assert (done.outcome, cause in done.result) == ("error", True)
+
+
+def test_a_glob_finds_a_name_with_brackets_and_refuses_braces(root, files):
+    (root / "src/[id].tsx").touch()
+    assert use(files, "list_files", glob="[id].tsx").result == "src/[id].tsx"
+    assert "braces" in use(files, "search_files", pattern="one", glob="*.{py,tsx}").result
+
+
+def test_a_path_that_names_a_folder_does_not_become_a_file(root, files):
+    assert "names a folder" in use(files, "write_file", path="docs/", content="").result
+    assert not (root / "docs").exists()

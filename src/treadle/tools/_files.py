@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -16,9 +17,16 @@ from treadle.core._messages import Image
 from treadle.sandbox._paths import real_folder
 from treadle.tools._options import flag
 from treadle.tools._outcome import ToolError
-from treadle.tools._text_files import compile_pattern, is_binary, matching_lines, read_lines, replace_text
+from treadle.tools._text_files import (
+    SNIFFED_BYTES,
+    compile_pattern,
+    is_binary,
+    matching_lines,
+    read_lines,
+    replace_text,
+)
 from treadle.tools._tool import Tool, Toolset, tool
-from treadle.tools._workspace import Place, Workspace
+from treadle.tools._workspace import Place, TooLarge, Workspace
 
 MAX_LISTED = 500
 MAX_MATCHES = 100
@@ -79,7 +87,7 @@ class Files(Toolset):
         if start_line < 1 or (end_line is not None and end_line < start_line):
             raise ToolError("Lines are counted from 1, and end_line can't be before start_line.")
         with self._workspace.visit(path) as place, place.open(MAX_READ_BYTES) as file:
-            if not is_binary(file.read(8192)):
+            if not is_binary(file.read(SNIFFED_BYTES)):
                 file.seek(0)
                 return read_lines(file, start_line, end_line)
             file.seek(0)
@@ -89,7 +97,7 @@ class Files(Toolset):
         raise _not_text(path)
 
     def _search_files(self, pattern: str, path: str = ".", glob: str = "*") -> str:
-        """Find the lines that match a regular expression, as file:line:text.
+        """Find the lines that match a regular expression, as file:line:text. Only UTF-8 text is searched.
 
         Args:
             pattern: The expression, in RE2 syntax. Begin it with (?i) to ignore case.
@@ -102,15 +110,13 @@ class Files(Toolset):
         with self._workspace.visit(path) as top:
             for place in (place for place, is_folder in _like(glob, top) if not is_folder):
                 try:
-                    with place.open(MAX_WHOLE_BYTES) as file:
-                        data = b"" if is_binary(start := file.read(8192)) else start + file.read()
-                except ToolError as error:
-                    notes.append(f"[Not searched: {error}]")
-                    continue
-                except OSError:  # a link, whose target is searched under its own name, or unreadable
-                    continue
-                matches = islice(matching_lines(compiled, data), MAX_MATCHES + 1)
-                lines += [f"{place.name}:{number}:{text}" for number, text in matches]
+                    matches = islice(matching_lines(compiled, _whole_text(place)), MAX_MATCHES + 1)
+                    lines += [f"{place.name}:{number}:{text}" for number, text in matches]
+                except (ToolError, OSError) as error:
+                    if place is top:
+                        raise
+                    if isinstance(error, TooLarge):  # unlike binary files and links, it may hold a match
+                        notes.append(f"[Not searched: {error}]")
                 if len(lines) > MAX_MATCHES or time.monotonic() > deadline:
                     notes.insert(0, "[The search stopped early. Narrow it with pattern, path or glob.]")
                     break
@@ -123,6 +129,8 @@ class Files(Toolset):
             path: The file, relative to the workspace.
             content: The whole new text.
         """
+        if path.endswith("/"):
+            raise ToolError(f"{path} names a folder. Write a file in it, and the folder is made as well.")
         data = content.encode()
         with self._writing, self._workspace.visit(path, write=True) as place:
             place.replace(data)
@@ -138,22 +146,29 @@ class Files(Toolset):
             replace_all: Replace every occurrence.
         """
         with self._writing, self._workspace.visit(path, write=True) as place:
-            with place.open(MAX_WHOLE_BYTES) as file:
-                data = file.read()
-            if is_binary(data):
-                raise _not_text(path)
-            data, count = replace_text(data, old_text, new_text, replace_all, MAX_WHOLE_BYTES)
+            data, count = replace_text(_whole_text(place), old_text, new_text, replace_all, MAX_WHOLE_BYTES)
             place.replace(data)
         return f"Made {count} replacement{'s' * (count > 1)} in {place.name}."
 
 
 def _like(glob: str, top: Place) -> Iterator[tuple[Place, bool]]:
     """What is under `top` and fits `glob` in any ending of its path. `*` matches across folders."""
-    glob = "*/" + glob.removeprefix("./")
+    if re.search(r"\{[^{},]*,", glob):
+        raise ToolError("A glob can't list choices in braces. Make one call for each, or leave it out.")
+    literal = "/" + glob.removeprefix("./")  # a name may hold brackets, as [id].tsx does
+    glob = "*" + literal
     shallow = glob.replace("**/", "")  # which also stands for no folder at all
     for place, is_folder in top.walk():
-        if fnmatchcase(f"/{place.name}", glob) or fnmatchcase(f"/{place.name}", shallow):
+        path = f"/{place.name}"
+        if fnmatchcase(path, glob) or fnmatchcase(path, shallow) or path.endswith(literal):
             yield place, is_folder
+
+
+def _whole_text(place: Place) -> bytes:
+    with place.open(MAX_WHOLE_BYTES) as file:
+        if is_binary(start := file.read(SNIFFED_BYTES)):
+            raise _not_text(place.name)
+        return start + file.read()
 
 
 def _not_text(path: str) -> ToolError:

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from treadle.tools._outcome import ToolError
 
 PAGE_CHARS = 30_000  # so that a page and its note fit in a result of the default size
+SNIFFED_BYTES = 8192
 _MATCH_BYTES = 300
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-def is_binary(data: bytes) -> bool:
-    return b"\0" in data[:8192]
+def is_binary(start: bytes) -> bool:
+    return b"\0" in start
 
 
 def read_lines(file: BinaryIO, first: int, last: int | None) -> str:
     """Lines `first` to `last`, counted from 1, or as many as fit on a page, with a note of where to go on."""
     page: list[str] = []
     room, number = PAGE_CHARS, 0
-    with io.TextIOWrapper(file, "utf-8-sig", errors="replace", newline="\n") as text:
+    with io.TextIOWrapper(file, "utf-8-sig", errors="surrogateescape", newline="\n") as text:
         while number != last and (line := text.readline(PAGE_CHARS)):
             number, rest = number + 1, line
             while len(rest) == PAGE_CHARS and rest[-1] != "\n" and (rest := text.readline(PAGE_CHARS)):
@@ -34,7 +37,10 @@ def read_lines(file: BinaryIO, first: int, last: int | None) -> str:
             page.append(line)
     if number < first and first > 1:
         raise ToolError(f"There is no line {first}: the file has {number}.")
-    return "".join(page).replace("\r\n", "\n") or "(empty file)"
+    shown, bad = _UNDECODED.subn("\ufffd", "".join(page).replace("\r\n", "\n"))
+    if bad:
+        shown += "\n[This file is not UTF-8. Each \ufffd stands for a byte that rewriting it would lose.]"
+    return shown or "(empty file)"
 
 
 def compile_pattern(pattern: str) -> Any:
@@ -69,6 +75,11 @@ def matching_lines(pattern: Any, data: bytes) -> Iterator[tuple[int, str]]:
 def replace_text(data: bytes, old_text: str, new_text: str, every: bool, max_bytes: int) -> tuple[bytes, int]:
     """The edited file and the count of replacements. All bytes but those replaced stay as they were."""
     old, new = (text.encode().replace(b"\r\n", b"\n") for text in (old_text, new_text))
+    if not (old + new).isascii() and _UNDECODED.search(data.decode(errors="surrogateescape")):
+        raise ToolError(
+            "The file is not UTF-8, so old_text and new_text can only be ASCII: other characters would "
+            "leave it in two encodings. Edit round them, or have the file converted."
+        )
     plain = data.replace(b"\r\n", b"\n")
     if not old or not (count := plain.count(old)):
         raise ToolError(

@@ -20,6 +20,10 @@ _BINARY: int = getattr(os, "O_BINARY", 0)
 _BULKY = frozenset([".git", ".venv", "node_modules", "__pycache__"])
 
 
+class TooLarge(ToolError):
+    """A file is over the limit of the tool that asked for it."""
+
+
 class Workspace:
     """A path is checked in its real form, and then opened by that form without following any link."""
 
@@ -66,7 +70,7 @@ class Place:
         try:
             status = self._regular(os.fstat(descriptor))
             if status.st_size > max_bytes:
-                raise ToolError(f"{self.name} is too large for this tool: over {max_bytes >> 20} MB.")
+                raise TooLarge(f"{self.name} is too large for this tool: over {max_bytes >> 20} MB.")
         except ToolError:
             os.close(descriptor)
             raise
