@@ -89,6 +89,29 @@ def test_two_unnamed_copies_of_a_server_go_together(start):
 
 
 @pytest.mark.parametrize(
+    "options", [{"trust": True}, {"timeout": 60}, {"only": ["pid"]}, {"env": {"A": "1"}}]
+)
+def test_copies_that_differ_in_any_setting_are_both_reached(start, options):
+    model, tools = ScriptedModel(["Done."]), [start(), start(**options)]
+    Agent(model, tools=tools).run_sync("Go.")
+    names = [each.name for each in model.requests[0].tools if each.name.endswith("_pid")]
+    calls = agent_for(tools, [call(name) for name in names]).run_sync("Go.").calls
+    assert len({int(each.result) for each in calls}) == 2
+
+
+def test_a_server_that_is_given_twice_is_offered_once(start):
+    first = start()
+    assert use([first, start()], "pid").result == use(first, "pid").result
+
+
+def test_a_slip_in_how_a_server_is_started_names_its_cause(start, tmp_path):
+    with pytest.raises(ConfigError, match="word by word"):
+        MCP.stdio("uvx", ["mcp-server-git"])
+    with pytest.raises(ConfigError, match=r"`cwd`.*is not a folder"):
+        list(start(cwd=tmp_path / "absent"))
+
+
+@pytest.mark.parametrize(
     ("reply", "outcome", "result"),
     [
         ({"content": [text("a"), text("b")]}, "ok", "a\nb"),

@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import wait
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
@@ -63,6 +64,10 @@ class MCP(Toolset):
         name: str | None = None,
     ) -> Self:
         """A server to run as a child process, unconfined. It gets `env`, and little of our environment."""
+        if not all(isinstance(word, str | os.PathLike) for word in (command, *args)):
+            raise ConfigError(
+                'Give a command word by word, each as text: MCP.stdio("uvx", "mcp-server-git").'
+            )
         words = [os.fspath(word) for word in (command, *args)]
         address = Stdio(words[0], tuple(words[1:]), dict(env or {}), None if cwd is None else os.fspath(cwd))
         return cls([ServerSpec(address, name, trust, timeout)], only)
@@ -99,8 +104,8 @@ class MCP(Toolset):
     def renamed(self, member: Tool[..., Any]) -> Tool[..., Any]:
         assert self._tools is not None
         server = self._tools[member]
-        # Two copies of one server call themselves the same, and differ only in how they are reached.
-        digest = hashlib.sha256(repr(server.spec.address).encode()).hexdigest()[:4]
+        # Two copies of one server call themselves the same, and differ only in their settings.
+        digest = hashlib.sha256(self._settings(server).encode()).hexdigest()[:4]
         return tool(member, name=f"{server.spec.name or f'{server.own_name}_{digest}'}_{member.name}")
 
     def close(self) -> None:
@@ -119,6 +124,9 @@ class MCP(Toolset):
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
+    def _settings(self, server: Server) -> str:
+        return repr((server.spec, self._only and sorted(self._only)))
+
     def _list(self) -> dict[Tool[..., Any], Server]:
         from treadle.tools._mcp_server import Server  # the SDK takes most of a second to import
 
@@ -134,7 +142,7 @@ class MCP(Toolset):
         for declared, server in found:
             try:
                 if declared.name in wanted:
-                    tools[_tool(declared, server)] = server
+                    tools[_tool(declared, server, self._settings(server))] = server
             except ConfigError as error:  # one faulty tool needn't cost the user all the others
                 if self._only or server.spec.only:
                     raise
@@ -151,16 +159,23 @@ def _picked(tools: list[types.Tool], only: list[str] | None) -> list[types.Tool]
     return [each for each in tools if each.name in only]
 
 
-def _tool(declared: types.Tool, server: Server) -> Tool[..., Any]:
-    from treadle.tools._mcp_results import read_result
+@dataclass(frozen=True)
+class _Remote:
+    """Equal where name and settings are, so that an agent offers a server that is given twice only once."""
 
-    name = declared.name
+    name: str
+    settings: str = field(repr=False)  # they may hold secrets
+    server: Server = field(compare=False)
 
-    async def call(**arguments: Any) -> Any:
-        return read_result(await asyncio.wrap_future(server.call(name, arguments)))
+    async def __call__(self, /, **arguments: Any) -> Any:
+        from treadle.tools._mcp_results import read_result
 
+        return read_result(await asyncio.wrap_future(self.server.call(self.name, arguments)))
+
+
+def _tool(declared: types.Tool, server: Server, settings: str) -> Tool[..., Any]:
     effect = _hinted_effect(declared.annotations) if server.spec.trust else "destructive"
-    return Tool.from_schema(declared, call, effect=effect)
+    return Tool.from_schema(declared, _Remote(declared.name, settings, server), effect=effect)
 
 
 def _hinted_effect(hints: types.ToolAnnotations | None) -> Effect:

@@ -141,7 +141,7 @@ def explain(error: BaseException, seen: list[httpx2.Response]) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, FileNotFoundError):
-        return f"{error.filename!r} was not found. Install it, or give its full path."
+        return f"{error.filename!r} was not found. Install it, or give its full path without arguments."
     text = error.message if isinstance(error, MCPError) else describe_failure(error)
     if seen and not seen[-1].is_success:
         hint = "; check the `headers`" if seen[-1].status_code in (401, 403) else ""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 import signal
 import subprocess
 import threading
@@ -23,6 +24,7 @@ from mcp.types import jsonrpc_message_adapter
 
 from treadle.sandbox._group import ProcessGroup
 from treadle.tools._mcp_config import Stdio
+from treadle.tools._outcome import ToolError
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 MAX_STRAY_LINES = 10_000  # in a row; a banner or a few lines of log do no harm
@@ -49,6 +51,8 @@ class Diagnostics(asyncio.Protocol):
 
 @asynccontextmanager
 async def child_transport(address: Stdio, diagnostics: Diagnostics) -> AsyncIterator[Any]:
+    if address.cwd is not None and not os.path.isdir(address.cwd):
+        raise ToolError(f"its `cwd`, {address.cwd!r}, is not a folder")
     loop = asyncio.get_running_loop()
     async with AsyncExitStack() as stack:
         group = ProcessGroup()
