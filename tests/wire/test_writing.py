@@ -146,6 +146,24 @@ def test_a_schema_with_alternatives_at_its_root_is_flattened(protocol):
 
 @every_protocol
 @pytest.mark.parametrize(
+    ("written", "sent"),
+    [
+        ({"type": ["array", "null"]}, {"type": ["array", "null"], "items": {}}),
+        ({"items": [{}], "additionalItems": False}, {"prefixItems": [{}], "items": False}),
+        ({"minimum": 0, "exclusiveMinimum": True}, {"exclusiveMinimum": 0}),
+        ({"maximum": 9, "exclusiveMaximum": False}, {"maximum": 9}),
+    ],
+)
+def test_a_schema_is_sent_in_the_spelling_that_vendors_take(protocol, written, sent):
+    tool = Declaration("find", "", {"properties": {"v": written}})
+    assert as_seen(model_for(protocol), Request((HELLO,), tools=(tool,))).tools["find"]["properties"] == {
+        "v": sent
+    }
+    assert written != sent
+
+
+@every_protocol
+@pytest.mark.parametrize(
     "settings", [{"max_tokens": 5000, "n": 4}, {"max_completion_tokens": 5000}, {"max_output_tokens": 5000}]
 )
 def test_a_budgets_cap_overrides_the_settings_under_any_spelling(protocol, settings):

@@ -16,7 +16,8 @@ from typing_extensions import TypedDict
 from treadle.tools._conform import Misfit, Schema
 from treadle.tools._hints import REQUIRED, Field, has_pydantic_default
 from treadle.tools._outcome import describe_failure
-from treadle.tools._schema import Finish, map_subschemas
+from treadle.tools._schema import Finish
+from treadle.wire._schemas import map_subschemas
 
 _MAX_REPEATED_CHARS = 1000
 _building = threading.RLock()
@@ -68,9 +69,7 @@ def describe(fields: list[Field], extras: Any | None) -> tuple[Schema, Finish]:
                 f"the hint of {name!r}, {hint!r}, holds a name that can't be resolved. Define or import each "
                 "of its types at the top level of its module, and outside `if TYPE_CHECKING`"
             ) from None
-        reason = (
-            str(error).splitlines()[0].partition(". ")[0]
-        )  # the rest is advice on pydantic's own settings
+        reason = str(error).splitlines()[0].partition(". ")[0]  # the rest is advice on pydantic's settings
         raise TypeError(
             f"the hint of {name!r}, {hint!r}, has no JSON Schema ({reason}). Use a "
             "type that a model can write, or hide the parameter by binding it with functools.partial"

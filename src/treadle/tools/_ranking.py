@@ -9,13 +9,14 @@ import threading
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import Stemmer  # type: ignore[import-not-found]
 
 from treadle.tools._conform import Schema
-from treadle.tools._schema import map_subschemas
 from treadle.tools._tool import Tool
+from treadle.wire._schemas import map_subschemas
 
 _FIELD_WEIGHTS = (2.0, 1.0, 0.5)  # name, description, parameters
 _SATURATION = 1.2  # BM25's k1 and b, at their usual values
@@ -81,11 +82,10 @@ class Index:
 
     def _near(self, term: str) -> Iterator[tuple[str, float]]:
         """Indexed terms that are spelt much like this one, for typos, compounds and what stemming misses."""
-        pieces = _pieces(term)
-        shared = Counter(other for piece in pieces for other in self._terms_by_piece.get(piece, ()))
+        shared = Counter(chain.from_iterable(self._terms_by_piece.get(piece, ()) for piece in _pieces(term)))
+        fewest = _MIN_LIKENESS * len(term) / 2  # most terms share a single piece, and are ruled out cheaply
         for other, count in shared.items():
-            likeness = 2 * count / (len(term) + len(other))
-            if likeness >= _MIN_LIKENESS:
+            if count > fewest and (likeness := 2 * count / (len(term) + len(other))) >= _MIN_LIKENESS:
                 yield other, _NEAR_WEIGHT * likeness
 
     def _terms(self, text: str) -> list[str]:

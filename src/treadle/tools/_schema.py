@@ -10,16 +10,11 @@ import msgspec
 from treadle.core._errors import ConfigError
 from treadle.core._exchange import Declaration
 from treadle.tools._conform import TYPES, Conformer, Misfit, Schema, unquoted
+from treadle.wire._schemas import HOLD_LIST, HOLD_NAMED, map_subschemas
 
 Finish = Callable[[dict[str, Any]], dict[str, Any]]
 """What follows the common check: further rules, and the building of objects. Raises `Misfit`."""
 
-_HOLD_ONE = (
-    *("items", "additionalItems", "contains", "additionalProperties", "unevaluatedProperties"),
-    *("propertyNames", "not", "if", "then", "else"),
-)
-_HOLD_LIST = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
-_HOLD_NAMED = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _SCHEMA_KEYS = (
     *("parameters", "input_schema", "inputSchema"),
     *("parametersJsonSchema", "parameters_json_schema"),
@@ -31,8 +26,8 @@ _CAMEL_CASE = {f"{name[:3]}_{name[3:].lower()}": name for name in _COUNTS} | {
     "additional_properties": "additionalProperties",
 }
 _SHAPES: dict[str, type | tuple[type, ...]] = {
-    **dict.fromkeys(_HOLD_NAMED, dict),
-    **dict.fromkeys((*_HOLD_LIST, "required", "enum"), list),
+    **dict.fromkeys(HOLD_NAMED, dict),
+    **dict.fromkeys((*HOLD_LIST, "required", "enum"), list),
     "items": (dict, list, bool),
     "type": (str, list),
     "$ref": str,
@@ -83,23 +78,6 @@ def _full_validator(schema: Schema) -> Finish:
         raise Misfit((error.instance_path, f"is invalid: {error.message}") for error in errors)
 
     return finish
-
-
-def map_subschemas(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
-    """A copy with `change` applied to each schema directly inside, but not to data such as a default."""
-
-    def visit(child: Any) -> Any:
-        return change(child) if isinstance(child, dict) else child
-
-    changed = dict(schema)
-    for key, value in schema.items():
-        if key in _HOLD_NAMED:
-            changed[key] = {name: visit(child) for name, child in value.items()}
-        elif key in _HOLD_LIST and isinstance(value, list):
-            changed[key] = [visit(child) for child in value]
-        elif key in _HOLD_ONE:
-            changed[key] = visit(value)
-    return changed
 
 
 class Declared(NamedTuple):

@@ -15,11 +15,11 @@ from treadle.core._errors import ConfigError
 from treadle.core._exchange import Declaration
 from treadle.tools._conform import listing, shorten
 from treadle.tools._tool import Tool, Toolset
+from treadle.wire._calls import LEGAL_NAME
 
 AnyTool = Tool[..., Any]
 
 _MAX_NAME = 64
-_LEGAL = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{_MAX_NAME - 1}}}")
 
 
 class Searchable(Toolset):
@@ -105,7 +105,7 @@ def distinct_names(names: Iterable[str], legalise: Callable[[str], str]) -> dict
 
 
 def _wire_form(name: str) -> str:
-    if _LEGAL.fullmatch(name):
+    if LEGAL_NAME.fullmatch(name):
         return name
     form = re.sub(r"[^A-Za-z0-9_-]", "_", name)
     form = f"_{form}" if form[0] in "-0123456789" else form

@@ -18,7 +18,7 @@ MAX_QUOTED_CHARS = 2000
 # In place of a signature, this tells Gemini that a call is another model's.
 UNSIGNED = b64encode(b"skip_thought_signature_validator").decode()
 PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
-_LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -82,7 +82,7 @@ def _digest(text: str) -> str:
 
 def legal_name(name: str) -> str:
     """The name, or a stand-in where the model made up one that no vendor would take back."""
-    if _LEGAL_NAME.fullmatch(name):
+    if LEGAL_NAME.fullmatch(name):
         return name
     return f"_{re.sub(r'[^A-Za-z0-9_-]', '_', name[:50])}_{_digest(name)[:8]}"
 

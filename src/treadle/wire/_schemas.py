@@ -2,20 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from treadle.wire._json import Json, encode
 
 _COMBINERS = ("allOf", "anyOf", "oneOf")
 _REFUSED_AT_ROOT = (*_COMBINERS, "not", "enum", "const")
-_HOLD_SCHEMAS = {*_COMBINERS, "items", "prefixItems", "additionalProperties", "not", "if", "then", "else"}
-_HOLD_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+_HOLD_ONE = (
+    *("items", "additionalItems", "contains", "additionalProperties", "unevaluatedProperties"),
+    *("propertyNames", "not", "if", "then", "else"),
+)
+HOLD_LIST = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
+HOLD_NAMED = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+
+
+def map_subschemas(schema: Json, change: Callable[[Json], Json]) -> Json:
+    """A copy with `change` applied to each schema directly inside, but not to data such as a default."""
+
+    def visit(child: Any) -> Any:
+        return change(child) if isinstance(child, dict) else child
+
+    changed = dict(schema)
+    for key, value in schema.items():
+        if key in HOLD_NAMED and isinstance(value, dict):
+            changed[key] = {name: visit(child) for name, child in value.items()}
+        elif key in HOLD_LIST and isinstance(value, list):
+            changed[key] = [visit(child) for child in value]
+        elif key in _HOLD_ONE:
+            changed[key] = visit(value)
+    return changed
 
 
 def portable_schema(schema: Json, *, gemini: bool = False) -> Json:
-    """The schema with a plain object at its root, and `items` on every array."""
-    root: Json = _adapted(_with_plain_root(schema), gemini)
-    return root
+    """The schema in the 2020 draft's spelling, with a plain object at its root and `items` on every array."""
+    return _adapted(_with_plain_root(schema), gemini)
 
 
 def _with_plain_root(schema: Json) -> Json:
@@ -48,21 +69,17 @@ def _resolved(schema: Json, root: Json) -> Json:
     return {**target, **{key: value for key, value in schema.items() if key != "$ref"}}
 
 
-def _adapted(schema: Any, gemini: bool) -> Any:
-    if isinstance(schema, list):
-        return [_adapted(item, gemini) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    adapted = {}
-    for key, value in schema.items():
-        if key in _HOLD_SCHEMAS:
-            adapted[key] = _adapted(value, gemini)
-        elif key in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
-            adapted[key] = {name: _adapted(item, gemini) for name, item in value.items()}
-        elif gemini and key == "const":
-            adapted["enum"] = [value]
-        elif not (gemini and key == "$schema"):
-            adapted[key] = value
-    if adapted.get("type") == "array":
-        adapted.setdefault("items", {})
-    return adapted
+def _adapted(schema: Json, gemini: bool) -> Json:
+    schema = map_subschemas(schema, lambda inner: _adapted(inner, gemini))
+    if isinstance(schema.get("items"), list):
+        schema["prefixItems"], schema["items"] = schema["items"], schema.pop("additionalItems", {})
+    if "array" in schema.get("type", ()):  # alone, or in a list of types
+        schema.setdefault("items", {})
+    for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(schema.get(flag), bool) and schema.pop(flag) and bound in schema:
+            schema[flag] = schema.pop(bound)
+    if gemini:
+        schema.pop("$schema", None)
+        if "const" in schema:
+            schema["enum"] = [schema.pop("const")]
+    return schema
