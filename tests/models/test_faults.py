@@ -300,3 +300,9 @@ async def test_a_stream_may_come_where_json_was_asked_for_and_the_other_way_roun
     assert (await run(Raw(render(run.protocol, Say("It is 3."), not run.stream)))).text == "It is 3."
     if run.stream:
         assert "".join(event.text for event in run.events if isinstance(event, TextDelta)) == "It is 3."
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_reasoning_in_think_tags_is_no_answer(shared_server, stream):
+    run = Trial(shared_server, "openai-chat", stream)
+    assert (await run("<think>Hm.</think>", "<think>1 + 2</think>\n\nIt is 3.")).text == "It is 3."

@@ -9,7 +9,7 @@ from support.replies import render
 from support.server import PROTOCOLS, Call, Say
 from support.wire import body_of, decode, model_for, read, sse
 
-from treadle.core._exchange import Fault, Tokens
+from treadle.core._exchange import Fault, ReasoningDelta, TextDelta, Tokens
 from treadle.core._messages import Results, ToolResult, User
 from treadle.wire import _reader
 
@@ -286,6 +286,13 @@ def test_two_calls_of_one_tool_with_the_same_marks_never_merge(marks):
     assert assembled([f(*marks, "p", ""), f(marks[0], arguments=A1)] * 2) == [("p", {"a": 1})] * 2
 
 
+def test_a_bare_heading_is_a_second_call_in_the_same_chunk_and_a_repeat_in_a_later_one():
+    heading = f(0, "x", "p", "")
+    together = sse(chunk({"tool_calls": [heading, heading]}, "tool_calls"))
+    assert len(decode("openai-chat", together).message.calls) == 2
+    assert assembled([heading, heading]) == [("p", {})]
+
+
 def test_a_last_chunk_that_repeats_the_whole_message_adds_nothing():
     message = {"content": "Hi", "tool_calls": [f(0, "x", "p", "{}")]}
     last = {"choices": [{"delta": {}, "message": message, "finish_reason": "stop"}]}
@@ -307,6 +314,9 @@ def test_a_name_may_come_in_pieces():
         '<|python_tag|>{"name": "add", "parameters": {"a": 1}}',
         '<function=add>{"a": 1}</function>',
         '{"name": "add", "parameters": {"a": 1}}',
+        '{"name": "add", "arguments": {"a": 1}}\n{"name": "add", "arguments": {"a": 2}}',
+        '```json\n{"name": "add", "arguments": {"a": 1}}\n```',
+        '<think>Easy.</think>{"name": "add", "arguments": {"a": 1}}',
         "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>add<｜tool▁sep｜>{}<｜tool▁call▁end｜>",
     ],
 )
@@ -325,8 +335,85 @@ def test_a_call_written_as_text_is_no_answer_where_tools_were_offered(text):
         'It writes <tool_call>{"name": "add"}</tool_call> and the server parses that.',
         'Like this:\n```xml\n<tool_call>{"name": "add", "arguments": {}}</tool_call>\n```',
         'Use `<function=add>{"a": 1}</function>`',
+        '```json\n{"name": "add", "arguments": {}}\n```\nis how a call looks.',
         '{"name": "Ada", "arguments": ["for", "against"]}',
     ],
 )
 def test_an_answer_may_quote_call_markup(text):
     assert decode("openai-chat", written("openai-chat", Say(text), False)).stop == "end"
+
+
+@pytest.mark.parametrize(
+    ("content", "thought", "answer"),
+    [
+        ("<think>1 < 2 </thin</think>\n\nYes. </think>", "1 < 2 </thin", "Yes. </think>"),
+        ("\n<think></think>Yes.", "", "\nYes."),
+        ("<think>Hm.</think>\n", "Hm.", ""),
+        ("<think>Hm.", "Hm.", ""),
+        *((text, "", text) for text in ("R1 writes <think>Hm.</think>", " <thinker>", "<th", "<")),
+    ],
+)
+def test_think_tags_that_open_the_text_hold_reasoning_however_it_is_divided(content, thought, answer):
+    assert decode("together", written("openai-chat", Say(content), False)).message.text == answer
+    for pieces in (list(content), *([content[:at], content[at:]] for at in range(len(content)))):
+        stream = sse(*(chunk({"content": piece}) for piece in pieces), chunk({}, "stop"))
+        reply, deltas = read(model_for("together"), stream)
+        assert reply.message.text == answer
+        assert "".join(delta.text for delta in deltas if isinstance(delta, TextDelta)) == answer
+        assert "".join(delta.text for delta in deltas if isinstance(delta, ReasoningDelta)) == thought
+
+
+@both_ways
+def test_think_tags_go_back_only_to_the_server_that_wrote_them(stream):
+    model, content = model_for("together"), "<think>Hm.</think>\n\nYes."
+    message = read(model, written("openai-chat", Say(content), stream))[0].message
+    for receiver, sent in ((model, content), (model_for("groq"), "Yes.")):
+        turn = body_of(receiver, User(("Hi",)), message, User(("More",)))["messages"][1]
+        assert turn == {"role": "assistant", "content": sent}
+
+
+def block_start(index, **block):
+    return {"type": "content_block_start", "index": index, "content_block": block}
+
+
+def block_delta(index, **delta):
+    return {"type": "content_block_delta", "index": index, "delta": delta}
+
+
+END_TURN = ({"type": "message_delta", "delta": {"stop_reason": "end_turn"}}, {"type": "message_stop"})
+TOOL_USE = block_start(0, type="tool_use", name="add", input={})
+TEXT = block_start(0, type="text", text="Hi")
+
+
+@pytest.mark.parametrize(("start", "index"), [(TOOL_USE, 1), (TEXT, 1), (TEXT, None)])
+def test_arguments_of_a_call_that_never_started_fail_the_attempt(start, index):
+    with pytest.raises(Fault, match="never started"):
+        decode("anthropic", sse(start, block_delta(index, partial_json=A1), *END_TURN))
+
+
+def test_text_needs_no_start_of_its_block():
+    message = decode("anthropic", sse(TOOL_USE, block_delta(1, text="Hi"), *END_TURN)).message
+    assert (message.text, len(message.calls)) == ("Hi", 1)
+
+
+def test_streamed_text_counts_where_the_last_event_leaves_it_out():
+    delta = {"type": "response.output_text.delta", "delta": "Hi"}
+    assert decode("openai", sse(delta, {"type": "response.completed", "response": {}})).message.text == "Hi"
+
+
+def test_a_call_whose_streamed_arguments_went_missing_never_runs_on_its_defaults():
+    item = {"type": "function_call", "name": "add", "arguments": ""}
+    delta = {"type": "response.function_call_arguments.delta", "output_index": 0, "delta": A1}
+    with pytest.raises(Fault, match="ended before"):
+        decode("openai", sse(delta, {"type": "response.completed", "response": {"output": [item]}}))
+
+
+def test_geminis_unspecified_reason_is_no_reason():
+    def piece(text, reason):
+        return {"candidates": [{"content": {"parts": [{"text": text}]}, "finishReason": reason}]}
+
+    first = piece("H", "FINISH_REASON_UNSPECIFIED")
+    reply = decode("gemini", sse(first, piece("i", "STOP")))
+    assert (reply.message.text, reply.stop) == ("Hi", "end")
+    with pytest.raises(Fault, match="ended before"):
+        decode("gemini", sse(first))

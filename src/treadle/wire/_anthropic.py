@@ -52,16 +52,17 @@ class AnthropicReader(Reader):
     def _read_event(self, event: Json) -> None:
         kind = event.get("type")
         if kind == "content_block_delta":
-            self._read_delta(event["delta"], self._pieces_at.get(event.get("index")) or self._blocks[-1][1])
+            index, delta = event.get("index"), event["delta"]
+            self._read_delta(delta, self._pieces_at.get(index) or self._pieces_for_stray(index, delta))
         elif kind == "content_block_start":
             block = event["content_block"]
-            pieces: dict[str, list[Any]] = {"text": []}
-            self._blocks.append((block, pieces))
-            self._pieces_at[event.get("index")] = pieces
+            pieces = self._start(event.get("index"), block)
             if block.get("type") == "text" and block.get("text"):
                 self._read_delta({"text": block.pop("text")}, pieces)
         elif kind == "message_start":
-            self._blocks = [(block, {"text": []}) for block in event["message"].get("content") or ()]
+            self._blocks, self._pieces_at = [], {}
+            for index, block in enumerate(event["message"].get("content") or ()):
+                self._start(index, block)
             self._ending, self._usage = event["message"], event["message"].get("usage") or {}
         elif kind == "message_delta":
             self._ending |= rest_of(event.get("delta") or {})
@@ -72,6 +73,19 @@ class AnthropicReader(Reader):
             raise failure(event)
         else:
             self.progress -= 1
+
+    def _start(self, index: int | None, block: Json) -> dict[str, list[Any]]:
+        pieces = self._pieces_at[index] = {"text": []}
+        self._blocks.append((block, pieces))
+        return pieces
+
+    def _pieces_for_stray(self, index: int | None, delta: Json) -> dict[str, list[Any]]:
+        """Where a delta goes whose index names no block."""
+        if self._blocks and (index is None or None in self._pieces_at):
+            return self._blocks[-1][1]
+        if "text" in delta:
+            return self._start(index, {"type": "text"})
+        raise ValueError(f"block {index} never started")  # its arguments must not reach another call
 
     def _read_delta(self, delta: Json, pieces: dict[str, list[Any]]) -> None:
         if text := delta.get("text"):
@@ -111,6 +125,8 @@ class AnthropicReader(Reader):
 def _complete(block: Json, pieces: dict[str, list[Any]]) -> None:
     for key, values in pieces.items():
         if key == "partial_json":
+            if block["type"] == "text":
+                raise ValueError("arguments came for a call that never started")
             block["input"] = "".join(values)
         elif key == "citation":
             block["citations"] = [*(block.get("citations") or ()), *values]
@@ -120,9 +136,7 @@ def _complete(block: Json, pieces: dict[str, list[Any]]) -> None:
 
 class AnthropicCodec(Codec):
     READER = AnthropicReader
-    DEFAULTS: ClassVar[Json] = {
-        "cache_control": {"type": "ephemeral"}
-    }  # this marker follows the last message
+    DEFAULTS: ClassVar[Json] = {"cache_control": {"type": "ephemeral"}}  # it follows the last message
     USER_OPENS = PAUSES = True
     legal_ids = re.compile(r"[A-Za-z0-9_-]+")
 

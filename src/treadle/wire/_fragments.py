@@ -15,7 +15,8 @@ _ECHOED = ("extra_content", "provider_specific_fields", "thought_signature")
 class Draft:
     """One call, as far as it has come."""
 
-    def __init__(self) -> None:
+    def __init__(self, position: int) -> None:
+        self.position = position
         self.index: int | None = None
         self.id: str | None = None
         self.name = ""
@@ -66,21 +67,11 @@ class Assembler:
     def add_whole(self, call: Json) -> None:
         self._start().add({**call, "index": None})
 
-    def add(self, fragment: Json) -> None:
-        function = fragment.get("function") or {}
-        index, call_id, name = fragment.get("index"), fragment.get("id"), function.get("name")
-        piece = function.get("arguments")
-        if not (call_id or name or piece or isinstance(piece, dict) or fragment.keys() & _ECHOED):
-            return
-        draft = self._candidate(index, call_id, name)
-        if draft is None or _starts_another(draft, fragment, name, piece):
-            draft = self._start()
-        elif name and draft.name and not piece and draft.is_whole():
-            earlier, draft = draft, self._start()
-            draft.repeats = earlier
-        draft.add(fragment)
-        for mark in (("index", index), ("id", call_id), ("both", (index, call_id)), ("name", name)):
-            self._latest[mark] = draft
+    def add(self, fragments: list[Json]) -> None:
+        """Take in the fragments of one chunk."""
+        earlier = len(self._drafts)
+        for fragment in fragments:
+            self._place(fragment, earlier)
 
     def drafts(self) -> list[Draft]:
         """The calls in the model's order."""
@@ -94,8 +85,29 @@ class Assembler:
             drafts.sort(key=lambda draft: draft.index or 0)
         return drafts
 
+    def _place(self, fragment: Json, earlier: int) -> None:
+        """`earlier` counts the calls that began before this fragment's chunk."""
+        function = fragment.get("function") or {}
+        index, call_id, name = fragment.get("index"), fragment.get("id"), function.get("name")
+        piece = function.get("arguments")
+        if not (call_id or name or piece or isinstance(piece, dict) or fragment.keys() & _ECHOED):
+            return
+        draft = self._candidate(index, call_id, name)
+        if draft is None or _starts_another(draft, fragment, name, piece):
+            draft = self._start()
+        elif name and draft.name and not piece:
+            if draft.is_whole():
+                repeated, draft = draft, self._start()
+                draft.repeats = repeated
+            elif name == draft.name and not draft.pieces and draft.position >= earlier:
+                # A heading may come again in a later chunk, but two in one chunk are two calls.
+                draft = self._start()
+        draft.add(fragment)
+        for mark in (("index", index), ("id", call_id), ("both", (index, call_id)), ("name", name)):
+            self._latest[mark] = draft
+
     def _start(self) -> Draft:
-        self._drafts.append(Draft())
+        self._drafts.append(Draft(len(self._drafts)))
         return self._drafts[-1]
 
     def _candidate(self, index: int | None, call_id: str | None, name: str | None) -> Draft | None:

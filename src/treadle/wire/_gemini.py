@@ -52,7 +52,9 @@ class GeminiReader(Reader):
             if content := candidate.get("content"):
                 for part in content.get("parts") or ():
                     self._read_part(part)
-            if (reason := candidate.get("finishReason")) and self._reason in (None, "STOP"):
+            reason = candidate.get("finishReason")
+            # A gateway that writes out defaults puts the unspecified reason on every chunk but the last.
+            if reason and reason != "FINISH_REASON_UNSPECIFIED" and self._reason in (None, "STOP"):
                 self._reason, self._why = reason, candidate.get("finishMessage") or ""
         if not candidates:
             self.progress -= 1

@@ -15,6 +15,7 @@ from treadle.wire._fragments import Assembler
 from treadle.wire._json import Json, encode
 from treadle.wire._reader import Reader, count
 from treadle.wire._schemas import portable_schema
+from treadle.wire._think_tags import ThinkTags
 
 _ECHOED_PREFIXES = ("reasoning", "thinking", "thought", "encrypted", "extra_content")
 _REASONING_TEXT = ("reasoning_content", "reasoning", "reasoning_text")
@@ -33,6 +34,7 @@ class ChatReader(Reader):
     def __init__(self, origin: str, tools: Sequence[Declaration]) -> None:
         super().__init__(origin, tools)
         self._text: list[str] = []
+        self._think_tags = ThinkTags()
         self._refusal: list[str] = []
         self._calls = Assembler()
         self._echoed: dict[str, list[Any]] = {}
@@ -59,7 +61,9 @@ class ChatReader(Reader):
                     continue
                 if delta := choice.get("delta"):
                     self._read_message(delta)
-                elif choice.get("message") and not (self._text or self._calls.drafts()):
+                elif choice.get("message") and not (
+                    self._text or self._think_tags.taken or self._calls.drafts()
+                ):
                     self._read_message(choice["message"])  # after deltas, it would only repeat them
                 if choice.get("finish_reason") or "error" in choice:
                     self._read_ending(choice)
@@ -77,16 +81,24 @@ class ChatReader(Reader):
             if key == "content":
                 if type(value) is not str:
                     self._read_parts(value)
-                elif value:
-                    self._text.append(value)
-                    self._deltas.append(TextDelta(value))
+                elif self._think_tags.answer_began:
+                    self._add_text(value)
+                else:
+                    thought, answer = self._think_tags.divide(value)
+                    if thought:
+                        self._deltas.append(ReasoningDelta(thought))
+                    self._add_text(answer)
             elif key == "tool_calls" or key == "function_call":
-                for fragment in value if key == "tool_calls" else _old_style_call(message):
-                    self._calls.add(fragment)
+                self._calls.add(value if key == "tool_calls" else _old_style_call(message))
             elif key == "refusal":
                 self._refusal.append(value)
             elif key.startswith(_ECHOED_PREFIXES):
                 self._read_reasoning(key, value)
+
+    def _add_text(self, text: str) -> None:
+        if text:
+            self._text.append(text)
+            self._deltas.append(TextDelta(text))
 
     def _read_reasoning(self, key: str, value: Any) -> None:
         self._echoed.setdefault(key, []).append(value)
@@ -115,6 +127,8 @@ class ChatReader(Reader):
             raise failure(choice["error"])
         if reason in _FAILED:
             raise failure(f"The reply ended with the reason {reason!r}.")
+        if reason:
+            self._add_text(self._think_tags.close())
         # A second reason never turns a cut or refused reply into a whole one.
         if reason and self.STOPS.get(self._reason or "stop") == "end":
             self._reason = reason
@@ -126,6 +140,8 @@ class ChatReader(Reader):
         for key, pieces in self._echoed.items():
             if (value := _joined(pieces)) or (value == "" and calls):
                 echo[key] = value
+        if self._think_tags.taken:
+            echo["think_tags"] = "".join(self._think_tags.taken)
         # Ids that another vendor would refuse are marked as this one's own by there being an echo.
         if any(
             d.echo or (c.id and not PORTABLE_ID.fullmatch(c.id)) for d, c in zip(drafts, calls, strict=True)
@@ -227,16 +243,17 @@ class ChatCodec(Codec):
         return [turn]
 
     def _assistant(self, message: Assistant, echo: Any) -> list[Json]:
-        has_text = bool(message.text.strip())
-        if not has_text and not message.calls:
+        text = message.text if message.text.strip() else ""
+        if not text and not message.calls:
             return []
         turn: Json = {"role": "assistant", **(echo or {})}
         call_echoes = turn.pop("tool_calls", ())
+        text = turn.pop("think_tags", "") + text
         if thought := turn.get("content"):
             thinking = {"type": "thinking", "thinking": [_part(thought)]}
-            turn["content"] = [thinking, _part(message.text)] if has_text else [thinking]
+            turn["content"] = [thinking, _part(text)] if text else [thinking]
         else:
-            turn["content"] = message.text if has_text else None
+            turn["content"] = text or None
         if message.calls:
             calls = turn["tool_calls"] = [
                 {

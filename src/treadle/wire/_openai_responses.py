@@ -37,7 +37,9 @@ class ResponsesReader(Reader):
         super().__init__(origin, tools)
         self._response: Json = {}
         self._done: list[Json] = []
+        self._text: list[str] = []
         self._calls_begun = 0
+        self._given_arguments: set[str | int | None] = set()  # the calls that had some in the stream
 
     def _read_body(self, body: Json) -> None:
         if body.get("status") == "failed":
@@ -48,10 +50,14 @@ class ResponsesReader(Reader):
         kind = event.get("type")
         if kind == "response.output_text.delta":
             if text := event.get("delta"):
+                self._text.append(text)
                 self._deltas.append(TextDelta(text))
         elif kind in _REASONING:
             if text := event.get("delta"):
                 self._deltas.append(ReasoningDelta(text))
+        elif kind == "response.function_call_arguments.delta":
+            if event.get("delta") not in (None, "", "{}"):
+                self._given_arguments.add(event.get("output_index", event.get("item_id")))
         elif kind == "response.output_item.added":
             self._calls_begun += event["item"].get("type") == "function_call"
         elif kind == "response.output_item.done":
@@ -88,11 +94,13 @@ class ResponsesReader(Reader):
                 layout.add_call(call, rest_of(item, *dropped, "call_id", "name", "arguments"))
             elif item["type"]:
                 layout.add_opaque({key: value for key, value in item.items() if value is not None})
+        if not layout.text:  # some servers don't say again at the end what they have streamed
+            layout.add_text("".join(self._text), {})
         usage = response.get("usage") or {}
         details = usage.get("input_tokens_details")
         cached = count(details, "cached_tokens"), count(details, "cache_write_tokens")
         tokens = Tokens(count(usage, "input_tokens"), count(usage, "output_tokens"), *cached)
-        reason = self._reason(items, len(layout.calls), refusal)
+        reason = self._reason(items, refusal)
         return self._conclude(reason, layout.text, layout.calls, layout.echo(), tokens, refusal)
 
     def _items(self) -> list[Json]:
@@ -103,7 +111,7 @@ class ResponsesReader(Reader):
         encrypted = {item.get("id"): item for item in self._done if item.get("encrypted_content")}
         return [encrypted.get(item.get("id") or "", item) for item in items]
 
-    def _reason(self, items: list[Json], calls: int, refusal: str) -> str | None:
+    def _reason(self, items: list[Json], refusal: str) -> str | None:
         status: str | None = self._response.get("status")
         if status == "incomplete":
             return (self._response.get("incomplete_details") or {}).get("reason") or "length"
@@ -114,8 +122,9 @@ class ResponsesReader(Reader):
             for item in items
         ):
             return "length"
-        if calls < self._calls_begun:
-            return None  # a call was lost on the way
+        arguments = [item.get("arguments") for item in items if item["type"] == "function_call"]
+        if len(arguments) < self._calls_begun or sum(map(bool, arguments)) < len(self._given_arguments):
+            return None  # a call, or its arguments, got lost on the way
         return "refusal" if refusal else status
 
 

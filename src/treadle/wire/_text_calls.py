@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
-
-import msgspec
 
 from treadle.core._exchange import Declaration
 
@@ -19,11 +18,12 @@ _OPENING = (
 
 
 def is_call_as_text(text: str, tools: Sequence[Declaration]) -> bool:
-    """Whether the text makes a call. Markup that is quoted, in code or in mid-sentence, makes none."""
+    """Whether the text makes a call. Markup that prose quotes, in code or in mid-sentence, makes none."""
     if "<" not in text and "{" not in text and "[" not in text:
         return False
     text = text.strip()
-    if text.startswith(("{", "[")) and _is_bare_call(text, tools):
+    bare = text.partition("\n")[2].lstrip() if _is_one_code_block(text) else text
+    if bare.startswith(("{", "[")) and _opens_with_bare_call(bare, tools):
         return True
     prose = re.sub(_CODE, "code", text)
     opening = re.search(_OPENING, prose)
@@ -39,9 +39,13 @@ def is_call_as_text(text: str, tools: Sequence[Declaration]) -> bool:
     return names_a_tool + (starts_a_line or follows_a_sentence) + ends_the_text >= 2
 
 
-def _is_bare_call(text: str, tools: Sequence[Declaration]) -> bool:
+def _is_one_code_block(text: str) -> bool:
+    return text.startswith("```") and text.find("```", 3) == len(text) - 3
+
+
+def _opens_with_bare_call(text: str, tools: Sequence[Declaration]) -> bool:
     try:
-        value = msgspec.json.decode(text)
+        value, _ = json.JSONDecoder().raw_decode(text)  # further calls may follow
     except (ValueError, RecursionError):
         return False
     call = value[0] if isinstance(value, list) and value else value
