@@ -74,6 +74,18 @@ async def test_the_wait_may_be_a_date():
     assert 280 < fault.retry_after_s <= 300
 
 
+async def test_a_date_that_names_no_zone_is_not_read_as_local_time():
+    date = time.asctime(time.gmtime(time.time() + 300))
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TZ", "JST-9")
+            time.tzset()
+            fault = await fault_from(Fail(503, headers={"Retry-After": date}))
+    finally:
+        time.tzset()
+    assert 280 < fault.retry_after_s <= 300
+
+
 @pytest.mark.parametrize(("status", "advice", "kind"), [(500, "false", "fatal"), (400, "true", "passing")])
 async def test_the_vendors_advice_on_retrying_is_obeyed(status, advice, kind):
     assert (await fault_from(Fail(status, headers={"x-should-retry": advice}))).kind == kind

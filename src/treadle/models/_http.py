@@ -13,7 +13,7 @@ import time
 import urllib.request
 from base64 import b64encode
 from collections.abc import Callable, Mapping
-from email.utils import parsedate_to_datetime
+from email.utils import mktime_tz, parsedate_tz
 from functools import lru_cache
 from urllib.parse import parse_qsl, unquote
 
@@ -35,6 +35,7 @@ _MAX_ERROR_BYTES = 2**18
 _LARGE_BODY_BYTES = 2**20  # aiohttp wants more than this as a file, to send it in pieces
 _LINGER_S = 0.1
 _SHORTEST_SECRET = 6
+_BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 
 
@@ -81,7 +82,7 @@ class Endpoint:
             fault = Fault(
                 self._redact(str(error)), error.kind, retry_after_s=error.retry_after_s, billed=error.billed
             )
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+        except _BROKEN as error:
             fault = self._lost(error)
         else:
             if reply.detail:
@@ -143,7 +144,7 @@ class Endpoint:
             if reader.ended:
                 # The reply is whole. Wait a moment for the body's end, so that the connection can be reused.
                 deadline.reschedule(None)
-                with contextlib.suppress(aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
+                with contextlib.suppress(*_BROKEN):
                     async with asyncio.timeout(_LINGER_S):
                         await content.readany()
                 return
@@ -162,7 +163,7 @@ class Endpoint:
                 "fatal",
             )
         body = b""
-        with contextlib.suppress(aiohttp.ClientError, aiohttp.http.HttpProcessingError):  # the status will do
+        with contextlib.suppress(*_BROKEN):  # the status will do
             while len(body) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
                 body += chunk
         fault = failure(self._redact(body.decode(errors="replace")), status)
@@ -283,5 +284,6 @@ def _retry_after_s(headers: Mapping[str, str]) -> float | None:
             if 0 <= (wait_s := float(headers[name]) * unit_s) < math.inf:
                 return wait_s
     with contextlib.suppress(KeyError, ValueError, OverflowError):
-        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+        if date := parsedate_tz(headers["retry-after"]):  # a date that names no zone is in GMT, not in ours
+            return max(0.0, mktime_tz(date) - time.time())
     return None
