@@ -348,3 +348,34 @@ Tool.from_schema({"name": "raw", "parameters": schema}, add).validate({"a": "1"}
 print(sorted({"pydantic", "docstring_parser", "jsonschema_rs"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+class Filters(typing.TypedDict):
+    city: str
+    near: typing.NotRequired[Point]
+
+
+def test_unpacked_keywords_are_parameters():
+    def find(limit: int = 1, **filters: typing.Unpack[Filters]):
+        return repr(filters)
+
+    assert tool(find).parameters["required"] == ["city"]
+    assert attempt(find, "find", city="Oslo").result == "{'city': 'Oslo'}"
+    assert "Point(x=1, y=2)" in attempt(find, "find", city="Oslo", near={"x": 1, "y": 2}).result
+    assert "`town` is unknown" in attempt(find, "find", city="Oslo", town="Oslo").result
+    assert "`city` is unknown" in attempt(functools.partial(find, city="Oslo"), "find", city="Rome").result
+
+
+def test_a_note_that_fits_no_one_parameter_stays_in_the_description():
+    def paint(tenant: str, width: int, height: int, context: Context, **style: str):
+        """Paint a wall.
+
+        Args:
+            tenant: Whose wall it is.
+            width, height: In metres.
+            context: The run's.
+            **style: Such as colour.
+        """
+
+    description = tool(functools.partial(paint, "acme")).description
+    assert description == "Paint a wall.\n\nwidth, height: In metres.\n**style: Such as colour."

@@ -10,7 +10,19 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from inspect import Parameter
 from types import FunctionType, MethodType, SimpleNamespace, UnionType
-from typing import Annotated, Any, NamedTuple, Optional, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    NamedTuple,
+    NotRequired,
+    Optional,
+    Required,
+    Union,
+    Unpack,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 from weakref import WeakKeyDictionary
 
 from treadle.core._errors import ConfigError
@@ -109,7 +121,8 @@ def _read_parameters(chain: list[Any]) -> Signature:
     own = [each for each in inspect.signature(chain[0]).parameters.values() if each.name not in bound]
     needs_instance = bool(own) and _is_instance(own[0], chain)
     description, notes = _read_docstring(_docstring(chain))
-    fields, contexts, positional, extras = [], [], [], None
+    fields: list[Field] = []
+    contexts, positional, extras = [], [], None
     for parameter in own[needs_instance:]:
         if parameter.kind is Parameter.VAR_POSITIONAL:
             raise TypeError(
@@ -120,20 +133,39 @@ def _read_parameters(chain: list[Any]) -> Signature:
         default = REQUIRED if parameter.default is Parameter.empty else parameter.default
         if parameter.kind is Parameter.POSITIONAL_ONLY:
             positional.append((parameter.name, default))
-        if parameter.kind is Parameter.VAR_KEYWORD:
+        if get_origin(hint) is Unpack:
+            fields += _unpacked(get_args(hint)[0], notes, bound)
+        elif parameter.kind is Parameter.VAR_KEYWORD:
             extras = hint
         elif _is_context(hint):
             contexts.append(parameter.name)
         else:
             fields.append(Field(parameter.name, hint, default, notes.get(parameter.name, "")))
-    reserved = set()
-    if extras is not None:  # **kwargs must not be a way round what was bound
-        reserved = {*bound, *inspect.signature(chain[-1]).parameters} - {field.name for field in fields}
-        reserved -= {each.name for each in own if each.kind is Parameter.VAR_KEYWORD}
+    shown = {field.name for field in fields}
+    hidden = {*bound, *contexts, *inspect.signature(chain[-1]).parameters} - shown
+    hidden -= {each.name for each in own if each.kind is Parameter.VAR_KEYWORD}
+    # A note on several parameters at once, or on **kwargs, has no place in the schema.
+    if unplaced := [f"{name}: {note}" for name, note in notes.items() if name not in shown | hidden]:
+        description = "\n".join([description, "", *unplaced]).strip()
+    reserved = () if extras is None else hidden  # **kwargs must not be a way round what was bound
     parameters = parameters_from(fields, extras)
     return Signature(
         description, parameters, tuple(contexts), tuple(positional), frozenset(reserved), needs_instance
     )
+
+
+def _unpacked(keywords: Any, notes: dict[str, str], bound: set[str]) -> Iterator[Field]:
+    """The parameters that `**kwargs: Unpack[keywords]` stands for."""
+    try:
+        hints = get_type_hints(keywords, include_extras=True)
+    except NameError as error:
+        raise TypeError(f"a hint in {keywords.__name__} can't be resolved ({error})") from None
+    for name, hint in hints.items():
+        required = name in keywords.__required_keys__
+        if get_origin(hint) in (Required, NotRequired):  # the class itself misses these in a string
+            required, hint = get_origin(hint) is Required, get_args(hint)[0]
+        if name not in bound:
+            yield Field(name, hint, REQUIRED if required else None, notes.get(name, ""))
 
 
 def _is_instance(first: Parameter, chain: list[Any]) -> bool:
@@ -211,7 +243,7 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     import docstring_parser
 
     parsed = docstring_parser.parse("\n" + text)
-    notes = {each.arg_name: " ".join((each.description or "").split()) for each in parsed.params}
+    notes = {each.arg_name: " ".join(each.description.split()) for each in parsed.params if each.description}
     if not notes:
         return text, {}
     return _without_parameters(text), notes
