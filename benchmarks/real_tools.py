@@ -2,7 +2,8 @@
 
     python benchmarks/real_tools.py
 
-Targets: a sandboxed `true` takes under 30 ms, and an MCP call adds under 1 ms to the SDK's.
+Targets: a sandboxed `true` takes under 30 ms, and an MCP call adds under 1 ms to the SDK's. Run it on
+an idle machine: both pass between processes and threads, and on a busy one each pass waits for a core.
 """
 
 import asyncio

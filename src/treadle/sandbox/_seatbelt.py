@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from treadle.sandbox._group import ProcessGroup
+from treadle.sandbox._paths import within
 from treadle.sandbox._policy import Confined, Policy
 from treadle.sandbox._survey import Survey
 
@@ -77,7 +78,7 @@ def profile_options(policy: Policy, survey: Survey, scratch: str) -> list[str]:
             paths.append(path)
             yield f'({action} ({match} (param "P{len(paths)}")))'
 
-    frozen = [*survey.frozen, *(path for path in policy.read.values() if path.startswith(policy.workspace))]
+    frozen = [*survey.frozen, *(path for path in policy.read.values() if within(path, [policy.workspace]))]
     above = {str(folder) for path in (*frozen, *survey.hidden) for folder in Path(path).parents}
     profile = [
         _BASE + (_NETWORK if policy.network else ""),

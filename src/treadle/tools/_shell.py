@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from treadle.core._errors import ConfigError
+from treadle.core._events import Effect
 from treadle.sandbox._paths import real_folder
 from treadle.sandbox._policy import Policy
 from treadle.sandbox._sandbox import Sandbox
@@ -59,7 +60,7 @@ class Shell(Toolset):
             memory_mb=math.ceil(positive("memory_mb", memory_mb)),
         )
         self._sandbox = Sandbox(policy)
-        effect: Any = "destructive" if write or network else "read"
+        effect: Effect = "destructive" if write or network else "read"
         self._tool = tool(self._shell, name="shell", description=self._describe(policy), effect=effect)
 
     def __iter__(self) -> Iterator[Tool[..., Any]]:
