@@ -24,7 +24,7 @@ from treadle.durable import RemoteAgent
 from treadle.journal import open_journal
 from treadle.testing import ScriptedModel, call
 
-ROUNDS, STEPS, RUNS, HELD, TAKEN = 5, 1000, 500, 500, 20
+ROUNDS, STEPS, RUNS, HELD, TAKEN = 5, 1000, 500, 100, 20
 
 
 @tool(effect="read")

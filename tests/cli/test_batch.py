@@ -158,11 +158,8 @@ def test_max_usd_each_caps_each_run(cli):
     assert dollars_billed(server) == 1.5
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
-)
 @pytest.mark.parametrize("name", ["in.txt", "IN.JSONL"])
-def test_a_file_as_editors_save_it_is_the_same_batch_as_a_clean_one(cli, name, encoding, newline):
+def test_a_file_as_editors_save_it_is_the_same_batch_as_a_clean_one(cli, name):
     prompts = ["Où est Zoë?", "one\u2028line", "世界"]
     lines = prompts
     if name == "IN.JSONL":
@@ -171,9 +168,9 @@ def test_a_file_as_editors_save_it_is_the_same_batch_as_a_clean_one(cli, name, e
     with Server(echo) as server:
         cli(*command(cli, server, lines, name))
         clean = output(cli)
-        (cli.folder / name).write_text("\n" + " \n\t\n\n".join(lines), encoding, newline=newline)
-        assert cli(*command(cli, server, name=name)).returncode == 0
-    assert output(cli) == clean
+        for encoding, newline in [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]:
+            (cli.folder / name).write_text("\n" + " \n\t\n\n".join(lines), encoding, newline=newline)
+            assert (cli(*command(cli, server, name=name)).returncode, output(cli)) == (0, clean)
     assert output(cli, "text") == [f"Re: {prompt}" for prompt in prompts]
     assert output(cli, "id") == (["é", 0, None] if name == "IN.JSONL" else [None] * 3)
 
@@ -207,6 +204,7 @@ def test_a_bad_line_is_named_by_its_number_before_anything_is_spent_or_written(c
         (["--out", "./in.txt"], "write over the file of prompts"),
         (["--out", "runs.db"], "write over the journal"),
         (["--out", "nowhere/out.jsonl"], "can't be written"),
+        (["--out", "-"], "/dev/stdout"),
         (["--max-usd", 1], "--price"),
         (["--queue", "q"], "go together"),
         (["--temporal", "127.0.0.1:1", "--queue", "q"], "can't go with --temporal"),

@@ -62,6 +62,20 @@ def test_a_voided_reply_is_not_left_on_the_screen_and_markdown_cannot_steer_it(c
     assert not any(part.encode() in t.raw for part in ("\x1b]", "\x07", "\u202e"))
 
 
+def test_what_a_tool_prints_during_a_turn_stays_text(cli):
+    (cli.folder / "noisy.py").write_text(
+        "import sys\ndef shout(text: str):\n    print(text)\n"
+        "    print(text, end='', file=sys.stderr, flush=True)"
+    )
+    with (
+        Server([call("shout", text="[/b] \x9b2J\u202e"), "Done."]) as server,
+        Terminal(cli, "chat", *model_flags(server), "--tools", "noisy.py") as t,
+    ):
+        ask(t, "Go")
+        assert t.expect("this chat").count("[/b] \\u009b2J\\u202e\n") == 2
+    assert not any(char.encode() in t.raw for char in "\x9b\u202e")
+
+
 def test_continue_picks_up_the_last_chat_its_options_and_its_cost_from_any_folder(
     cli, shop, tmp_path_factory
 ):
@@ -72,7 +86,7 @@ def test_continue_picks_up_the_last_chat_its_options_and_its_cost_from_any_folde
         ran = cli("chat", "--continue", input="Who am I?\n", cwd=tmp_path_factory.mktemp("elsewhere"))
     assert (ran.stdout, server.requests[-1].results) == ("Ann.\n", ["x"])
     assert [turn.text for turn in server.requests[3].turns] == ["I am Ann", "Hello Ann.", "Who am I?"]
-    assert "this chat: $0.0300" in ran.stderr
+    assert (ran.returncode, "this chat: $0.0300" in ran.stderr) == (0, True)
 
 
 def test_continue_needs_a_chat_that_no_one_is_in(cli):
@@ -97,7 +111,13 @@ def test_a_prompt_that_the_vendor_rejects_does_not_spoil_later_turns(cli):
     with Server(["One.", Fail(400, "Bad prompt"), "Three."]) as server:
         ran = cli("chat", *model_flags(server), input="First\nSecond\nThird\n")
     assert (ran.stdout, server.requests[-1].prompts) == ("One.\nThree.\n", ["First", "Third"])
-    assert "Bad prompt" in ran.stderr
+    assert (ran.returncode, "Bad prompt" in ran.stderr) == (1, True)
+
+
+def test_a_piped_line_that_is_not_utf8_is_refused_and_not_sent_garbled(cli):
+    with Server() as server, cli.start("chat", *model_flags(server)) as process:
+        _, err = process.communicate("Café\n".encode("cp1252"))
+    assert (process.returncode, b"not UTF-8" in err, server.requests) == (2, True, [])
 
 
 def test_max_usd_caps_the_whole_chat(cli):

@@ -1,7 +1,10 @@
+import shlex
 import shutil
+import subprocess
 
 import pytest
-from support.cli import Shop, model_flags, printed_command
+from support.cli import COMMAND, Shop, model_flags, printed_command
+from support.needs import require
 from support.postgres import Postgres
 from support.server import Say, Server, call
 
@@ -22,6 +25,28 @@ def test_the_printed_command_approves_once_from_any_folder(cli, shop, tmp_path_f
     assert (first.stdout, second.stdout, shop.ledger) == ("Refunded.\n", "Refunded.\n", ["refund 17"])
     assert f"Loading {cli.folder / 'shop.py'}" in first.stderr
     assert server.requests[1].instructions == "Be kind."
+
+
+def test_a_shell_restores_what_the_printed_command_has_to_escape(cli, shop):
+    require(shutil.which("bash"), "bash is not installed")
+    with Server([REFUND, "Refunded."]) as server:
+        flags = ["--journal", "9.41\u202fAM.db", "--run-id", "it's\t\x1b[2J\\n\u00a0é1"]
+        paused = cli("run", "Go", *model_flags(server), *shop.flags, *flags)
+        line = paused.stderr.splitlines()[-1]
+        script = f'treadle() {{ {shlex.join(COMMAND)} "$@"; }}; {line}'
+        resumed = subprocess.run(["bash", "-c", script], env=cli.env, capture_output=True)
+    assert line.isprintable()
+    assert (resumed.stdout, shop.ledger) == (b"Refunded.\n", ["refund 17"])
+
+
+def test_new_instructions_are_refused_since_a_run_keeps_its_own(cli, shop):
+    with Server([REFUND, "Done."]) as server:
+        run = ["run", "Go", *model_flags(server), *shop.flags, "--run-id", "r", "--instructions"]
+        cli(*run, "Be kind.")
+        assert "--instructions" not in printed_command(cli(*run, "Be curt.").stderr)
+        refused = cli("resume", "r", "--yes", "--instructions", "Be curt.")
+        assert (refused.returncode, "keeps the instructions" in refused.stderr, shop.ledger) == (2, True, [])
+        assert cli("resume", "r", "--yes", "--instructions", "Be kind.").stdout == "Done.\n"
 
 
 def test_calls_are_answered_one_at_a_time_and_a_denial_carries_its_reason(cli, shop):

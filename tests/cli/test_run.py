@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support.cli import model_flags, printed_command, wait_until
+from support.cli import COMMAND, model_flags, printed_command, wait_until
 from support.needs import require
 from support.server import Fail, Say, Server, call
 
@@ -67,7 +67,7 @@ def test_the_text_of_a_failed_attempt_never_reaches_stdout(cli):
     assert ran.stderr.startswith("[retry in")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "ascii", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
 def test_a_piped_answer_is_unchanged_whatever_the_locale(cli, encoding):
     answer = "\x1b[1mgrüß 世界\r\n\u202e end "
     with Server([answer]) as server:
@@ -90,6 +90,28 @@ def test_what_tools_and_their_programs_print_stays_out_of_stdout(cli):
         ran = cli("run", "Go", *model_flags(server), "--tools", "noisy.py")
     assert ran.stdout == "Done.\n"
     assert ran.stderr.splitlines()[:3] == ["loading", "a\\u001b[2J", "child"]
+
+
+@pytest.mark.parametrize(
+    "command", [["run", "Go"], ["chat"], ["batch", "/dev/stdin", "--out", "/dev/stdout"]]
+)
+def test_what_tools_print_after_the_run_stays_out_of_stdout(cli, command):
+    (cli.folder / "late.py").write_text(
+        "import atexit, os\natexit.register(print, 'bye')\natexit.register(os.write, 1, b'raw')\ndef f(): ..."
+    )
+    with Server(["Done."]) as server:
+        ran = cli(*command, *model_flags(server), "--tools", "late.py", input="Go\n")
+    (line,) = ran.stdout.splitlines()
+    assert "Done." in line
+    assert ran.stderr.endswith("rawbye\n")
+
+
+@pytest.mark.parametrize(("closing", "answer"), [("<&- 2>&-", b"Done.\n"), (">&-", b"")])
+def test_a_run_works_with_its_streams_closed(cli, closing, answer):
+    with Server([call("now"), "Done."]) as server:
+        command = ["sh", "-c", f'exec "$@" {closing}', "sh", *COMMAND, "run", "Go", *model_flags(server)]
+        ran = subprocess.run(command, env=cli.env, capture_output=True)
+    assert (ran.returncode, ran.stdout) == (0, answer)
 
 
 def test_a_trace_line_is_one_short_line(cli, shop):

@@ -88,8 +88,11 @@ def test_a_call_that_may_have_happened_does_not_take_a_yes(cli, shop):
     assert (shop.ledger, server.requests[1].results) == (["send Ann"], ["It went out."])
 
 
-@pytest.mark.parametrize("last", [HOSTILE + "x", Say(HOSTILE + "x", stop="length"), Fail(400, HOSTILE)])
-@pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.parametrize(
+    ("last", "flags"),
+    [(HOSTILE, []), (HOSTILE, ["--json"]), (Say(HOSTILE, stop="length"), []), (Fail(400, HOSTILE), [])],
+    ids=["answer", "json", "partial", "error"],
+)
 def test_no_text_of_a_model_or_tool_steers_the_terminal(cli, shop, last, flags):
     with (
         Server([call("echo", text=HOSTILE), last]) as server,

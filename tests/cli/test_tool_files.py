@@ -56,6 +56,21 @@ def test_a_module_offers_what_it_defines_and_no_way_round_a_tool(cli, place):
     ]
 
 
+def test_a_lambda_has_its_variables_name_and_a_mixed_list_loses_no_tool(cli):
+    (cli.folder / "some.py").write_text(
+        "from treadle.tools import Files\ndouble = lambda n: 2 * n\nTOOLS = [double, Files('.')]"
+    )
+    assert offered(cli, "some.py") == ["double", "list_files", "read_file", "search_files"]
+
+
+def test_a_file_in_a_package_imports_the_rest_of_it(cli):
+    (package := cli.folder / "src" / "shop").mkdir(parents=True)
+    (package / "__init__.py").write_text("from . import db\ndef top(): ...")
+    (package / "db.py").write_text("URL = 1")
+    (package / "tools.py").write_text("from .db import URL\nimport shop.db\ndef find(): ...")
+    assert offered(cli, "src/shop/tools.py", "src/shop/__init__.py") == ["find", "top"]
+
+
 def test_all_narrows_what_is_offered(cli):
     (cli.folder / "some.py").write_text("__all__ = ['a']\ndef a(): ...\ndef main(): ...")
     assert offered(cli, "some.py") == ["a"]
@@ -87,6 +102,7 @@ def test_a_tool_may_use_its_modules_connection_be_isolated_or_be_final(cli):
     [
         ("", "missing.py", "There is no file"),
         ("", "missing", "No module named 'missing'"),
+        ("def book(): ...", "calendar", "by the path of its file"),
         ("from os import getcwd", "bad.py", "defines no tools"),
         ("x = 1\n1 / 0", "bad.py", "bad.py, line 2"),
         ("x = 1\ndef (", "bad.py", "bad.py, line 2"),
@@ -94,7 +110,8 @@ def test_a_tool_may_use_its_modules_connection_be_isolated_or_be_final(cli):
     ],
 )
 def test_a_module_that_gives_no_tools_is_wrong_usage(cli, source, place, cause):
-    (cli.folder / "bad.py").write_text(source)
+    for name in ("bad.py", "calendar.py"):
+        (cli.folder / name).write_text(source)
     with Server() as server:
         ran = cli("run", "Go", *model_flags(server), "--tools", place)
     (line,) = ran.stderr.splitlines()

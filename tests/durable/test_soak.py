@@ -15,7 +15,7 @@ from treadle import Settle
 from treadle.core._events import Opened
 from treadle.journal import open_journal
 
-RUNS, AT_ONCE, PAYMENTS = 200, 40, 6
+RUNS, AT_ONCE, PAYMENTS = 200, 50, 6
 SEED = int(os.environ.get("SEED", "1"))
 
 

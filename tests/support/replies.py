@@ -77,11 +77,15 @@ def _id(call, key="id"):
 
 
 def _chat(say, deltas, stop, input, output, cached=0):
+    head = {
+        "id": "chatcmpl-1",
+        "object": "chat.completion.chunk",
+        "created": 1_800_000_000,
+        "model": "scripted",
+    }
+
     def chunk(delta, reason=None):
-        return {
-            "object": "chat.completion.chunk",
-            "choices": [{"index": 0, "delta": delta, "finish_reason": reason}],
-        }
+        return {**head, "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
 
     message = {"role": "assistant", "content": "".join(deltas) or None}
     events = [chunk({"role": "assistant", "content": ""})]
@@ -100,8 +104,9 @@ def _chat(say, deltas, stop, input, output, cached=0):
         events += [chunk({"tool_calls": [{"index": index, **fragment}]}) for fragment in fragments]
     usage = {"prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output}
     usage["prompt_tokens_details"] = {"cached_tokens": cached}
-    body = {"choices": [{"index": 0, "message": message, "finish_reason": stop}], "usage": usage}
-    return body, events, [chunk({}, stop), {"choices": [], "usage": usage}, "[DONE]"]
+    choice = {"index": 0, "message": message, "finish_reason": stop}
+    body = {**head, "object": "chat.completion", "choices": [choice], "usage": usage}
+    return body, events, [chunk({}, stop), {**head, "choices": [], "usage": usage}, "[DONE]"]
 
 
 def _responses(say, deltas, stop, input, output, cached=0):

@@ -10,10 +10,11 @@ from typing import Any
 
 from msgspec import structs
 
-from treadle.cli._options import default_journal
+from treadle.cli._options import default_journal, implied_journal
 from treadle.cli._questions import headline
 from treadle.cli._recipe import Recipe
 from treadle.cli._report import ending_of
+from treadle.cli._terminal import safe
 from treadle.cli._trace import MOST_CHARS, call_text, cut
 from treadle.core._events import FINAL
 from treadle.runtime._result import Result
@@ -30,12 +31,15 @@ def advice(
         return
     if recipe:
         flags = [*flags, *_with_room(recipe, result).flags_beyond(Recipe.of(result) or Recipe())]
-    place = _without_password(journal)
+    shown = _without_password(journal)
+    # Whoever has the password in TREADLE_JOURNAL needs no flag, and one without it would not work.
+    is_implied = journal == implied_journal() and (shown != journal or journal == default_journal())
+    flags = flags if is_implied else [*flags, "--journal", shown]
 
     def command(*decision: str) -> str:
-        options = [*decision, *flags, *_journal_flags(journal, place)]
+        options = [*decision, *flags]
         words = [*options, "--", result.run_id] if result.run_id[0] == "-" else [result.run_id, *options]
-        return "  " + shlex.join(["treadle", "resume", *words])
+        return "  " + " ".join(map(_quoted, ["treadle", "resume", *words]))
 
     for pending in result.pending:
         yield f"{headline(pending)} {call_text(pending)}"
@@ -50,7 +54,7 @@ def advice(
         yield command()
     if recipe and recipe.storable().lacks_secrets:
         yield "Add --base-url again: its credentials and query are neither stored nor shown."
-    if place != journal and _journal_flags(journal, place):
+    if shown != journal and not is_implied:
         yield "The journal's password is not shown. Put it back, or set PGPASSWORD."
 
 
@@ -71,9 +75,9 @@ def _without_password(journal: str) -> str:
     return re.sub(r"(?<=[?&])\w*password=[^&]*&?", "", bare).rstrip("?&")
 
 
-def _journal_flags(journal: str, shown: str) -> list[str]:
-    from_environment = os.environ.get("TREADLE_JOURNAL")
-    is_implied = (
-        journal == from_environment and shown != journal if from_environment else journal == default_journal()
-    )
-    return [] if is_implied else ["--journal", shown]
+def _quoted(word: str) -> str:
+    """`word` for a shell. What a terminal can't show goes in `$'...'`, as bytes that the shell restores."""
+    if safe(word, one_line=True) == word:
+        return shlex.quote(word)
+    escaped = re.sub(rb"[^\w ./=-]", lambda byte: b"\\%03o" % ord(byte[0]), os.fsencode(word))
+    return f"$'{escaped.decode()}'"

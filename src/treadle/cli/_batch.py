@@ -7,7 +7,6 @@ import contextlib
 import hashlib
 import json
 import os
-import sys
 import time
 from argparse import Namespace
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -18,12 +17,12 @@ from msgspec import structs
 
 from treadle.cli._batch_input import Job, spool_jobs, spooled_jobs
 from treadle.cli._batch_output import InOrder, Totals, progress_bar
-from treadle.cli._exits import Exit, exit_for
+from treadle.cli._exits import Exit, exit_for_all
 from treadle.cli._options import absolute, journal_of, uses_workers
 from treadle.cli._recipe import Recipe
 from treadle.cli._remote import remote_agent
-from treadle.cli._report import as_json, json_line
-from treadle.cli._terminal import say, stdout_kept_clear, write
+from treadle.cli._report import as_json, json_line, print_json
+from treadle.cli._terminal import reserved_stdout, say
 from treadle.core._errors import ConfigError, ModelError, RunBusy
 from treadle.journal import open_journal
 from treadle.runtime import _runs as runs
@@ -39,14 +38,15 @@ _LEASE_S = 10.0  # the longest that PostgreSQL keeps a run for an owner that die
 
 def main(args: Namespace) -> int:
     journal, totals = journal_of(args), Totals()
+    if "-" in (args.file, args.out):
+        raise ConfigError("A batch takes files, not -. In a pipeline, name /dev/stdin and /dev/stdout.")
     file, out = absolute(args.file), absolute(args.out)
     for what, path in (("the file of prompts", file), ("the journal", journal)):
         if _is_same_file(out, path):
             raise ConfigError(f"--out would write over {what}, {path}. Name another file.")
     with TemporaryFile() as spool:
         count = spool_jobs(file, spool)
-        with stdout_kept_clear():
-            batch = (RemoteBatch if uses_workers(args) else LocalBatch)(args, journal)
+        batch = (RemoteBatch if uses_workers(args) else LocalBatch)(args, journal)
         try:
             wait_for(lambda caller: batch.run(spooled_jobs(spool), count, totals, caller))
         except KeyboardInterrupt:
@@ -61,6 +61,8 @@ class Batch:
         self.journal = open_journal(journal)
         self.concurrency: int = args.concurrency
         self._out = absolute(args.out)
+        # Asked before tools are loaded, after which /dev/stdout leads to standard error.
+        self._is_to_stdout = os.path.exists(self._out) and os.path.samestat(os.stat(self._out), os.fstat(1))
         self._patience_s = _LEASE_S if "://" in journal else 0.0
         identity = json.dumps([absolute(args.file), self._out, args.run_id, answered_by])
         self.id = f"batch-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
@@ -74,12 +76,7 @@ class Batch:
     async def run(self, jobs: Iterable[Job], count: int, totals: Totals, caller: Caller) -> None:
         async with self._alone():
             await self.prepare(caller)
-            with (
-                _create(self._out) as out,  # first, since it may be /dev/stdout
-                stdout_kept_clear(),
-                TemporaryFile() as spill,
-                progress_bar(count) as advance,
-            ):
+            with self._open_out() as out, TemporaryFile() as spill, progress_bar(count) as advance:
                 lines = InOrder(out, spill, count)
 
                 async def work(job: Job) -> None:
@@ -90,6 +87,14 @@ class Batch:
                     advance(totals)
 
                 await for_each(jobs, work, self.concurrency)
+
+    def _open_out(self) -> IO[bytes]:
+        if self._is_to_stdout:
+            return open(reserved_stdout().fileno(), "wb", closefd=False)
+        try:
+            return open(self._out, "wb")
+        except OSError as error:
+            raise ConfigError(f"--out {self._out} can't be written: {error.strerror}.") from None
 
     async def _result_of(self, job: Job) -> Result[Any]:
         run_id = f"{self.id}-{job.key}"
@@ -164,19 +169,12 @@ def _is_same_file(one: str, other: str) -> bool:
     return os.path.realpath(one) == os.path.realpath(other)
 
 
-def _create(path: str) -> IO[bytes]:
-    try:
-        return open(path, "wb")
-    except OSError as error:
-        raise ConfigError(f"--out {path} can't be written: {error.strerror}.") from None
-
-
 def _report(args: Namespace, totals: Totals) -> int:
     if args.json:
-        write(json_line({"statuses": totals.statuses, "usd": totals.usd}), sys.stdout)
+        print_json({"statuses": totals.statuses, "usd": totals.usd})
     say(f"{totals}. The results are in {args.out}.")
     for status, example in totals.examples.items():
         say(f"  {status}, such as {example['run_id']}: {example['reason'] or 'no reason was given'}")
     if totals.examples:
         say("The same command goes on with these, also with higher limits. `treadle resume` answers a pause.")
-    return min(map(exit_for, totals.examples), default=Exit.DONE)
+    return exit_for_all(totals.statuses)

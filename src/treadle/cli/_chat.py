@@ -11,12 +11,12 @@ from typing import Any
 
 from msgspec import structs
 
-from treadle.cli._exits import Exit
-from treadle.cli._options import journal_of
+from treadle.cli._exits import Exit, exit_for_all
+from treadle.cli._options import journal_of, prompt_from
 from treadle.cli._questions import talk_through
 from treadle.cli._recipe import Recipe, labels_of
 from treadle.cli._report import dollars, ending_of, print_answer
-from treadle.cli._terminal import is_attended, say, stdout_kept_clear
+from treadle.cli._terminal import is_attended, reserved_stdout, say
 from treadle.cli._trace import Follower, follow
 from treadle.core._errors import ConfigError, RunBusy
 from treadle.core._events import FINAL
@@ -46,16 +46,16 @@ def main(args: Namespace) -> int:
             break
         if prompt.strip():
             chat.turn(prompt)
-    return Exit.DONE
+    return Exit.DONE if chat.is_drawn else exit_for_all(chat.statuses)
 
 
 class Chat:
     def __init__(self, recipe: Recipe, journal: str, *, approves_all: bool) -> None:
-        with stdout_kept_clear():
-            self._agent = recipe.agent(journal, approves_all=approves_all)
+        self._agent = recipe.agent(journal, approves_all=approves_all)
         self._limits = recipe.limits()
-        self.is_drawn = is_attended() and sys.stdout.isatty()
+        self.is_drawn = is_attended() and reserved_stdout().isatty()
         self.history: list[dict[str, Any]] = []
+        self.statuses: set[str] = set()  # of the turns that this process took
         self._usd: float | None = 0.0
         self._held_usd = 0.0  # the worst case of requests whose bill never arrived
         self._follow: Follower = follow
@@ -68,14 +68,16 @@ class Chat:
         agent = self._agent.replace(limits=structs.replace(self._limits, usd=self._usd_left()))
         agent._labels = {**agent._labels, "chat": {"usd": self._usd, "held_usd": self._held_usd}}
         run_id, result = _PREFIX + os.urandom(8).hex(), None
-        with stdout_kept_clear(), contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt):
             result = self._follow(agent.stream_sync(prompt, run_id=run_id, history=self.history))
             if is_attended():
                 result = talk_through(agent, result, self._follow)
         if result is None:
             say("Stopped.")
+            self.statuses.add("cancelled")
             return
         result = agent.get_sync(run_id)  # Ctrl-C at a question may have left `result` behind the log.
+        self.statuses.add(result.status)
         if result.status == "done" and not self.is_drawn:
             print_answer(result.text)
         self.take_in(result)
@@ -128,15 +130,18 @@ def _is_prompt(message: dict[str, Any]) -> bool:
 
 
 def _piped() -> Iterator[str]:
-    return (line.decode("utf-8-sig", "replace").strip() for line in sys.stdin.buffer)
+    return (prompt_from(line).strip() for line in sys.stdin.buffer)
 
 
 def _typed(history: Iterable[dict[str, Any]]) -> Iterator[str]:
     from prompt_toolkit import PromptSession
     from prompt_toolkit.history import InMemoryHistory
+    from prompt_toolkit.output import create_output
 
     said = [message["content"] for message in history if _is_prompt(message)]
-    session: PromptSession[str] = PromptSession("> ", history=InMemoryHistory(said))
+    session: PromptSession[str] = PromptSession(
+        "> ", history=InMemoryHistory(said), output=create_output(reserved_stdout())
+    )
     while True:
         try:
             yield session.prompt()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
 from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions, RenderResult
+from rich.file_proxy import FileProxy
 from rich.live import Live
 from rich.markdown import Markdown
 from rich.segment import Segment
@@ -37,24 +39,38 @@ class SafeMarkdown(Markdown):
                 yield Segment(safe(segment.text), segment.style)
 
 
+class _Printed(FileProxy):
+    """What tools print, drawn above the part of the screen that is redrawn."""
+
+    def write(self, text: str) -> int:
+        super().write(safe(text))
+        return len(text)
+
+
 class TurnView:
     """A reply stays in the redrawn part of the screen until it is whole, since a retry may void it."""
 
     def __init__(self) -> None:
-        self._console = Console(file=sys.stderr, highlight=False)
+        self._console = Console(file=sys.stderr, highlight=False, markup=False)
         self._reply = io.StringIO()
         self._running: dict[str, Text] = {}
         self._spinner = Spinner("dots", style="dim")
 
     def follow(self, stream: SyncStream[Any]) -> Result[Any]:
         self._running = {}
+        printed = _Printed(self._console, sys.stderr)
         try:
-            with Live(self, console=self._console, transient=True, refresh_per_second=10):
+            with (
+                Live(self, console=self._console, transient=True, refresh_per_second=10),
+                redirect_stdout(printed),
+                redirect_stderr(printed),
+            ):
                 result = follow(stream, self._watch)
                 if result.status == "done" and self._reply.getvalue() != result.text:  # a final tool's
                     self._reply = io.StringIO(result.text)
                 return result
         finally:
+            printed.flush()
             self._print_reply()
 
     def _watch(self, event: StreamEvent[Any]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import inspect
-import os
 import symtable
 import sys
 import traceback
@@ -31,9 +30,11 @@ def load_module(file_or_module: str) -> ModuleType:
     path = Path(absolute(file_or_module)) if is_file_name(file_or_module) else None
     if path and not path.is_file():
         raise ConfigError(f"There is no file {path}. Name a Python file, or a module such as shop.tools.")
-    folder = str(path.parent) if path else os.getcwd()
-    if folder not in sys.path:
-        sys.path.append(folder)  # Last, so that no file in it can stand in for a library that loads later.
+    for folder in (path.parent, _import_root(path)) if path else (Path.cwd(),):
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))  # Last, so that no file in it can stand in for a library.
+    if not path:
+        _refuse_shadowed(file_or_module)
     try:
         return _load_file(path) if path else import_module(file_or_module)
     except (Exception, SystemExit) as error:
@@ -44,11 +45,35 @@ def load_module(file_or_module: str) -> ModuleType:
         ) from error
 
 
+def _import_root(path: Path) -> Path:
+    """The folder that holds a file or, if it is part of a package, that package."""
+    return next((folder for folder in path.parents if not (folder / "__init__.py").is_file()), path.parent)
+
+
+def _leads_to(name: str, file: Path) -> bool:
+    """Whether importing the top-level `name` gives `file`."""
+    found = find_spec(name) if name.isidentifier() and name != "__main__" else None
+    return bool(found and found.origin and Path(found.origin).resolve() == file.resolve())
+
+
+def _refuse_shadowed(module: str) -> None:
+    """Otherwise `--tools calendar` would offer the standard library's functions in place of the user's."""
+    name = module.partition(".")[0]
+    own = [file for file in (Path(name, "__init__.py"), Path(f"{name}.py")) if file.is_file()]
+    if own and not _leads_to(name, own[0]):
+        raise ConfigError(
+            f"{name} is both in this folder and another module, which Python finds first. "
+            "Name yours by the path of its file, or rename it."
+        )
+
+
 def _load_file(path: Path) -> ModuleType:
     """Under its own name where that leads to it, so that its neighbours import the same module."""
-    found = find_spec(path.stem) if path.stem.isidentifier() and path.stem != "__main__" else None
-    if found and found.origin == str(path):
-        return import_module(path.stem)
+    root = _import_root(path)
+    parts = (path.parent if path.name == "__init__.py" else path.with_suffix("")).relative_to(root).parts
+    top = path if root == path.parent else root / parts[0] / "__init__.py"
+    if path.suffix == ".py" and all(map(str.isidentifier, parts)) and _leads_to(parts[0], top):
+        return import_module(".".join(parts))
     name = f"treadle_file_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     if name not in sys.modules:
         loader = SourceFileLoader(name, str(path))
@@ -62,7 +87,7 @@ def _load_file(path: Path) -> ModuleType:
 def load_tools(file_or_module: str) -> list[Any]:
     """The public functions, tools and sets of tools that a module defines."""
     module = load_module(file_or_module)
-    found = [tool for value in _public_definitions(module) for tool in _tools_in(value, module)]
+    found = [each for name, value in _public_definitions(module) for each in _tools_in(name, value, module)]
     # Offered bare as well, the function behind a tool would be a way round that tool's approval.
     behind = {id(part) for tool in found if isinstance(tool, Tool) for part in _parts_of(tool)}
     tools = [tool for tool in found if isinstance(tool, Tool) or id(tool) not in behind]
@@ -73,20 +98,24 @@ def load_tools(file_or_module: str) -> list[Any]:
     return tools
 
 
-def _public_definitions(module: ModuleType) -> list[Any]:
+def _public_definitions(module: ModuleType) -> list[tuple[str, Any]]:
     get_source = getattr(module.__loader__, "get_source", lambda name: None)
     symbols = symtable.symtable(get_source(module.__name__) or "", module.__name__, "exec").get_symbols()
     assigned = {symbol.get_name() for symbol in symbols if symbol.is_assigned()}
     public = getattr(module, "__all__", [name for name in assigned if not name.startswith("_")])
-    return [value for name, value in vars(module).items() if name in assigned and name in public]
+    return [(name, value) for name, value in vars(module).items() if name in assigned and name in public]
 
 
-def _tools_in(value: Any, module: ModuleType) -> list[Any]:
+def _tools_in(name: str, value: Any, module: ModuleType) -> list[Any]:
     members = list(value) if isinstance(value, list | tuple) else [value]
-    if all(isinstance(member, Tool | Toolset) for member in members):
-        return members
+    if tools := [member for member in members if isinstance(member, Tool | Toolset)]:
+        return tools
     is_function = callable(value) and inspect.isfunction(inspect.unwrap(value))
-    return [value] if is_function and value.__module__ == module.__name__ else []
+    if not is_function or value.__module__ != module.__name__:
+        return []
+    if getattr(value, "__name__", "") == "<lambda>":
+        value.__name__ = name
+    return [value]
 
 
 def _parts_of(tool: Tool[..., Any]) -> Iterator[Any]:

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from treadle.cli._exits import Exit
 from treadle.cli._parser import build_parser
-from treadle.cli._terminal import discard, escape_logs, say
+from treadle.cli._terminal import discard, escape_logs, prepare_streams, say
 from treadle.core._errors import ConfigError, RunBusy, TreadleError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(
-                encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace"
-            )
+    prepare_streams()
     args = build_parser().parse_args(argv)
     try:
         escape_logs()

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Options and input that several commands share."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from treadle.core._errors import ConfigError
 
 
 def journal_of(args: Namespace) -> str:
-    """`--journal`, else TREADLE_JOURNAL, else a file in the user's data folder. A path is made absolute."""
-    place: str | None = (
-        args.journal if args.journal is not None else os.environ.get("TREADLE_JOURNAL") or None
-    )
-    if place is None:
-        return default_journal()
+    """`--journal`, else the one that is implied. A path is made absolute."""
+    place: str = implied_journal() if args.journal is None else args.journal
     is_path = place not in ("", ":memory:") and "://" not in place  # The journal itself judges the rest.
     return absolute(place) if is_path else place
+
+
+def implied_journal() -> str:
+    return os.environ.get("TREADLE_JOURNAL") or default_journal()
 
 
 def default_journal() -> str:
@@ -27,6 +27,15 @@ def default_journal() -> str:
 
 def absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
+
+
+def prompt_from(piped: bytes) -> str:
+    try:
+        return piped.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ConfigError(
+            f"The prompt is not UTF-8 text (at byte {error.start}). Save it as UTF-8."
+        ) from None
 
 
 def uses_workers(args: Namespace) -> bool:

@@ -14,7 +14,7 @@ from msgspec import Struct, structs
 from treadle import tools as built_in
 from treadle.cli._loading import is_file_name, load_tools
 from treadle.cli._options import absolute
-from treadle.cli._terminal import say
+from treadle.cli._terminal import reserved_stdout, say
 from treadle.core._decisions import Approve
 from treadle.core._errors import ConfigError
 from treadle.core._limits import Limits
@@ -82,11 +82,11 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
         return self if bare == self.base_url else structs.replace(self, base_url=bare, lacks_secrets=True)
 
     def flags_beyond(self, stored: Recipe) -> Iterator[str]:
-        """The options that make this recipe out of the stored one."""
+        """The options that make this recipe out of the stored one, but for those that a run can't change."""
         storable = self.storable()
         for name in OPTIONS:
             value = getattr(storable, name)
-            if value is not None and value != getattr(stored, name):
+            if name != "instructions" and value is not None and value != getattr(stored, name):
                 values = [",".join(map(str, value))] if name == "price" else value
                 for each in values if isinstance(values, list | tuple) else [values]:
                     yield from with_value(flag_for(name), str(each))
@@ -96,6 +96,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
         return Limits(**{name: value for name, value in values.items() if value is not None})
 
     def agent(self, journal: str, *, approves_all: bool) -> Agent[str]:
+        reserved_stdout()  # before any of the user's code can print
         agent = Agent(
             self._model(),
             tools=self._tools(),

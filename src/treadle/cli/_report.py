@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-import sys
 from typing import Any
 
 import msgspec
 
-from treadle.cli._terminal import safe, write
+from treadle.cli._terminal import reserved_stdout, safe, write
 from treadle.runtime._result import Result
 
 
@@ -35,8 +34,13 @@ def json_line(value: object) -> str:
     return json.dumps(value) + "\n"
 
 
+def print_json(value: object) -> None:
+    write(json_line(value), reserved_stdout())
+
+
 def print_answer(text: str) -> None:
-    write((safe(text) if sys.stdout.isatty() else text) + "\n", sys.stdout)
+    out = reserved_stdout()
+    write((safe(text) if out.isatty() else text) + "\n", out)
 
 
 def ending_of(result: Result[Any]) -> str:

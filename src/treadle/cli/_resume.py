@@ -9,7 +9,7 @@ from treadle.cli._exits import Exit
 from treadle.cli._options import journal_of, uses_workers
 from treadle.cli._recipe import Recipe
 from treadle.cli._remote import remote_agent
-from treadle.cli._report import as_json, json_line
+from treadle.cli._report import as_json, print_json
 from treadle.cli._run import drive, report
 from treadle.cli._terminal import say
 from treadle.core._decisions import Approve, Decision, Deny, Settle
@@ -57,6 +57,12 @@ def _decisions(args: Namespace) -> dict[str, Decision]:
 
 
 def _recipe(args: Namespace, result: Result[Any]) -> Recipe:
+    instructions = result._state.instructions
+    if None not in (args.instructions, instructions) and args.instructions != instructions:
+        raise ConfigError(
+            f"Run {result.run_id} keeps the instructions that it began with. Leave out --instructions, "
+            "or start another run."
+        )
     if stored := Recipe.of(result):
         return stored.taken_up(args)
     if args.model is None:
@@ -69,7 +75,7 @@ def _recipe(args: Namespace, result: Result[Any]) -> Recipe:
 
 def _report_abandoned(args: Namespace, result: Result[Any]) -> int:
     if args.json:
-        print(json_line(as_json(result)), end="")
+        print_json(as_json(result))
     say(f"Run {result.run_id} is {result.status}.")
     return Exit.DONE
 

@@ -36,7 +36,10 @@ def main(args: Namespace) -> int:
     if args.html is not None:
         from treadle.cli._page import page
 
-        _write_privately(args.html, page(result, run).encode())
+        try:
+            _write_privately(args.html, page(result, run).encode())
+        except OSError as error:
+            raise ConfigError(f"--html {args.html!r} can't be written: {error.strerror}.") from None
         say(f"Wrote {args.html}")
     if args.json:
         sys.stdout.write(json_line({**as_json(result), "timeline": msgspec.to_builtins(run)}))

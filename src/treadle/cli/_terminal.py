@@ -1,15 +1,14 @@
-"""Writing text that came from a model or a tool, so that it stays text."""
+"""The standard streams, and writing text from a model or a tool to them so that it stays text."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import io
 import json
 import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterator
 from typing import TextIO
 
 _NOT_PLAIN = re.compile(r"[^ -~]")
@@ -61,6 +60,18 @@ def is_attended() -> bool:
     return os.isatty(0) and os.isatty(2)
 
 
+def prepare_streams() -> None:
+    """Pipes and files get UTF-8. A closed stream is opened on nothing, lest a journal take its number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        stream = getattr(sys, name)
+        if stream is None:
+            stream = os.fdopen(os.open(os.devnull, os.O_RDWR), mode, closefd=False)
+            setattr(sys, name, stream)
+        if mode == "w" and isinstance(stream, io.TextIOWrapper):
+            encoding = stream.encoding if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
+
+
 def escape_logs() -> None:
     """Warnings quote vendors and servers."""
     import logging
@@ -83,18 +94,14 @@ class _Escaping(io.TextIOWrapper):
         return False
 
 
-@contextlib.contextmanager
-def stdout_kept_clear() -> Iterator[None]:
-    """Send to standard error whatever tools, and the programs that they start, print."""
-    sys.stdout.flush()
-    original = os.dup(1)
+@functools.cache
+def reserved_stdout() -> TextIO:
+    """Standard output, for results alone. From the first call on, all other printing goes to standard error.
+
+    That lasts as long as the process, since tools also print from threads and at exit.
+    """
+    ours = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors, closefd=False)
     os.dup2(2, 1)
-    # Left open, since a tool's module may keep it, as a logging handler does.
-    printed = _Escaping(io.FileIO(2, "w", closefd=False), sys.stderr.encoding, "backslashreplace", None, True)
-    try:
-        with contextlib.redirect_stdout(printed):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)
+    theirs = io.FileIO(1, "w", closefd=False)
+    sys.stdout = _Escaping(theirs, sys.stderr.encoding, sys.stderr.errors, line_buffering=True)
+    return ours

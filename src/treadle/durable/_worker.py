@@ -86,15 +86,16 @@ class _Attempt:
 
     async def supervise(self) -> None:
         """Return once the ticket's stretch has stopped. Any failure but `UNKNOWN_RUN` is tried again."""
-        drain = asyncio.create_task(self._hand_on_at_shutdown())
+        drain, is_written_off = asyncio.create_task(self._hand_on_at_shutdown()), False
         while not self._work.done():
             try:
                 await asyncio.wait([self._work], timeout=_HEARTBEAT.total_seconds() / 2)
             except asyncio.CancelledError:
                 why = activity.cancellation_details()
-                if not (self._is_owner and why and (why.timed_out or why.not_found)):
+                is_written_off = bool(why and (why.timed_out or why.not_found))
+                if not (is_written_off and self._is_owner):
                     self._hand_on()
-            if not self._work.done():
+            if not (self._work.done() or is_written_off):  # A server that is behind needs no more of them.
                 activity.heartbeat()
         drain.cancel()
         try:
