@@ -1,25 +1,12 @@
 """The coding agent and the database example, run as scripts against a scripted model server."""
 
 import json
-import os
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
-from pathlib import Path
 
+from support.examples import run
 from support.real_tools import require_sandbox
 from support.server import Server, call
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def run(vendor, script, *arguments, typed=""):
-    model = {"TREADLE_MODEL": "openai-chat:test", "OPENAI_BASE_URL": vendor.base_url(), "OPENAI_API_KEY": "k"}
-    command = [sys.executable, EXAMPLES / script, *arguments]
-    done = subprocess.run(command, env=os.environ | model, input=typed, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_the_coding_agent_fixes_a_bug_and_does_only_what_is_approved(tmp_path):
@@ -31,12 +18,8 @@ def test_the_coding_agent_fixes_a_bug_and_does_only_what_is_approved(tmp_path):
     with Server([check, call("shell", command="rm check.py"), edit, check, "Fixed."]) as vendor:
         answer = run(vendor, "coding_agent.py", "Fix it", "--workspace", tmp_path, typed="y\nn\ny\ny\n")
     failed, denied, _, passed = vendor.requests[-1].results
-    assert ("AssertionError" in failed, "said no" in denied, passed, answer) == (
-        True,
-        True,
-        "passed\n",
-        "Fixed.\n",
-    )
+    assert "AssertionError" in failed and "said no" in denied
+    assert (passed, answer) == ("passed\n", "Fixed.\n")
 
 
 def test_the_database_example_shows_the_queries_behind_its_answer(tmp_path):

@@ -46,6 +46,12 @@ def staged(protocol, edge):
         assert [reason for server in stage.servers for reason in server.rejected] == []
 
 
+@pytest.fixture
+def paid():
+    """What a test's paying tool has really paid."""
+    return []
+
+
 EDGES = ("async", "sync", "stream", "stream_sync")
 
 

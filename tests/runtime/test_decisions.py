@@ -10,11 +10,6 @@ from treadle import Approve, ConfigError, Context, Deny, Limits, Settle, Unfinis
 
 
 @pytest.fixture
-def paid():
-    return []
-
-
-@pytest.fixture
 def refund(paid):
     @tool(effect="destructive")
     def refund(cents: int) -> str:

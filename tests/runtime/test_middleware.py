@@ -10,11 +10,6 @@ from treadle import Approve, Limits, ModelError, tool
 
 
 @pytest.fixture
-def paid():
-    return []
-
-
-@pytest.fixture
 def pay(paid):
     def pay(cents: int) -> str:
         paid.append(cents)

@@ -9,11 +9,6 @@ from treadle import Agent, Approve, Context, Limits, Settle, testing, tool
 
 
 @pytest.fixture
-def paid():
-    return []
-
-
-@pytest.fixture
 def refund(paid):
     def refund(cents: int) -> str:
         paid.append(cents)

@@ -36,6 +36,13 @@ def test_arguments_arrive_as_json_would_and_may_have_any_name():
     assert (booked.arguments, booked.result) == ({"tool": "saw", "day": "2024-01-01"}, "saw on Monday")
 
 
+@pytest.mark.parametrize("value", ["\ud800", float("nan")], ids=ascii)
+def test_an_argument_that_json_forbids_goes_back_to_the_model_as_a_vendors_would(value):
+    model = ScriptedModel([call("add", a=value, b=2), "Sorry."])
+    (refused,) = Agent(model, tools=[add]).run_sync("Go").calls
+    assert refused.outcome == "error" and "can't be read" in refused.result
+
+
 def test_a_function_answers_one_request_or_all():
     def shout(request):
         return request.messages[-1].text.upper()

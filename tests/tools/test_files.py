@@ -6,9 +6,10 @@ from contextlib import suppress
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.calling import attempt
 from support.real_tools import agent_for, results_sent, use
 
-from treadle import ConfigError
+from treadle import ConfigError, tool
 from treadle.testing import call
 from treadle.tools import Files
 from treadle.tools._outcome import ToolError
@@ -324,3 +325,15 @@ def test_a_glob_finds_a_name_with_brackets_and_refuses_braces(root, files):
 def test_a_path_that_names_a_folder_does_not_become_a_file(root, files):
     assert "names a folder" in use(files, "write_file", path="docs/", content="").result
     assert not (root / "docs").exists()
+
+
+def test_folders_of_one_name_are_never_told_apart_by_their_order(tmp_path):
+    folders = [tmp_path / parent / "app" for parent in "ab"]
+    for folder in folders:
+        folder.mkdir(parents=True)
+        (folder / "note").write_text(folder.parent.name)
+    first, second = map(Files, folders)
+    with pytest.raises(ConfigError, match=r"Two tools are named .* for each in a_set"):
+        attempt([first, second], "app_read_file", path="note")
+    renamed = [tool(each, name=f"other_{each.name}") for each in second]
+    assert attempt([first, renamed], "other_read_file", path="note").result.strip().endswith("b")

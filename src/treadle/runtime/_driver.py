@@ -204,6 +204,7 @@ class Driver:
             if self.session.feed:
                 self.emit(ToolStarted(slot.step, record_of(slot, None)))
             self._running.start(Invocation(self, slot, *self.planner.ready.pop(slot.index)))
+        await asyncio.sleep(0)  # A call that never waits is over after this, which spares a turn of the loop.
 
     def finish(self, event: CallFinished) -> None:
         if self.is_open:

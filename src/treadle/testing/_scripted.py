@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,7 @@ from treadle.core._exchange import Delta, Fault, Reply, Request, TextDelta, Toke
 from treadle.core._messages import Assistant, Call
 from treadle.models._model import Model, Prepared
 from treadle.models._prices import Price
+from treadle.wire._calls import read_call
 
 Line = str | Call | Sequence[str | Call] | Reply
 
@@ -22,7 +24,7 @@ _FREE = Price(0, 0)
 
 def call(tool: str, /, **arguments: Any) -> Call:
     """A call of `tool`, for a script."""
-    return Call("", tool, msgspec.json.decode(msgspec.json.encode(arguments)))
+    return read_call("", tool, json.dumps(msgspec.to_builtins(arguments)))
 
 
 class ScriptedModel(Model):

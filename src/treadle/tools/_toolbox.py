@@ -86,7 +86,11 @@ def _settle_names(members: list[tuple[AnyTool, Toolset | None]]) -> list[AnyTool
             tool = owner.renamed(tool) or tool
         kept = tools.setdefault(tool.name, tool)
         if kept is not tool and not kept.same_as(tool):
-            raise ConfigError(f"Two tools are named {tool.name!r}. Rename one with tool(fn, name=...).")
+            # Numbering them by position could send a stored call to the other one, once the order changes.
+            fix = (
+                "[tool(each, name=f'other_{each.name}') for each in a_set]" if owner else "tool(fn, name=...)"
+            )
+            raise ConfigError(f"Two tools are named {tool.name!r}. Rename one, as in {fix}.")
         settled.append(kept)
     return settled
 

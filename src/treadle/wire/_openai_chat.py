@@ -60,7 +60,12 @@ class ChatReader(Reader):
                 if choice.get("index"):
                     continue
                 if delta := choice.get("delta"):
-                    self._read_message(delta)
+                    text = delta.get("content")
+                    if len(delta) == 1 and text and self._think_tags.answer_began and type(text) is str:
+                        self._text.append(text)  # Nearly every event is this, so it skips two calls.
+                        self._deltas.append(TextDelta(text))
+                    else:
+                        self._read_message(delta)
                 elif choice.get("message") and not (
                     self._text or self._think_tags.taken or self._calls.drafts()
                 ):

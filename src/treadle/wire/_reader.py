@@ -101,20 +101,29 @@ class Reader(ABC):
             self._read_body(item)
 
     def _read_events(self, events: list[bytes]) -> None:
+        needs_care = self.OBJECT_ARGUMENTS.search(b"".join(events))
         for data in events:
             if self.ended:
                 return
-            data = data.strip()
-            if data[:1] == b"{":
-                event = self._parse(data)
-                if event.get("error"):
-                    raise failure(event)
-                self.progress += 1
-                self._read_event(event)
-            elif data == b"[DONE]":
-                self.ended = True
-            elif data.startswith(b"[") and b'"error"' in data:
-                raise failure(data.decode(errors="replace"))
+            try:
+                event = None if needs_care else _parse_quickly(data)
+            except ValueError:
+                event = None
+            if type(event) is not dict and (event := self._event_with_care(data.strip())) is None:
+                continue
+            if event.get("error"):
+                raise failure(event)
+            self.progress += 1
+            self._read_event(event)
+
+    def _event_with_care(self, data: bytes) -> Any:
+        """The object that `data` holds, or None where it is something else."""
+        if data[:1] == b"{":
+            return self._parse(data)
+        if data.startswith(b"[") and b'"error"' in data:
+            raise failure(data.decode(errors="replace"))
+        self.ended = data == b"[DONE]"
+        return None
 
     def _parse(self, data: bytes | bytearray) -> Any:
         if not self.OBJECT_ARGUMENTS.search(data):
