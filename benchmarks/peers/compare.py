@@ -45,13 +45,23 @@ def measure(runner, workload, url):
     return [wall_ms] if workload == "cold" else [float(each) for each in output.splitlines()[-1].split()]
 
 
-def table(medians, names):
+def lead(by_runner):
+    """The best rival's median over Treadle's, and how that ratio ranged over the rounds."""
+    rivals = [samples for name, samples in by_runner.items() if name in RIVALS]
+    if not rivals or "Treadle" not in by_runner:
+        return ""
+    best, ours = min(rivals, key=statistics.median), by_runner["Treadle"]
+    ratios = [theirs / own for theirs, own in zip(best, ours, strict=True)]
+    ratio = statistics.median(best) / statistics.median(ours)
+    return f"**{ratio:.1f}** ({min(ratios):.1f} to {max(ratios):.1f})"
+
+
+def table(samples, medians, names):
     yield f"| Workload | {' | '.join(names)} | Best rival ÷ Treadle |"
     yield f"|---|{'--:|' * (len(names) + 1)}"
     for row, figures in medians.items():
-        rivals = [figure for name, figure in figures.items() if name in RIVALS]
-        ratio = f"**{min(rivals) / figures['Treadle']:.2f}**" if rivals and "Treadle" in figures else ""
-        yield f"| {row} | {' | '.join(chart.rounded(figures[name]) for name in names)} | {ratio} |"
+        cells = [row, *(chart.rounded(figures[name]) for name in names), lead(samples[row])]
+        yield f"| {' | '.join(cells)} |"
 
 
 def main():
@@ -76,7 +86,7 @@ def main():
     medians = {
         row: {name: statistics.median(each) for name, each in by.items()} for row, by in samples.items()
     }
-    print(*table(medians, options.runners), sep="\n")
+    print(*table(samples, medians, options.runners), sep="\n")
     if options.chart:
         options.chart.write_text(chart.draw(medians), encoding="utf-8")
 

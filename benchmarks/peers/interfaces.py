@@ -1,6 +1,7 @@
 """Each way of calling Treadle beside the async `openai-chat` path: uv run benchmarks/peers/interfaces.py
 
-The variants take turns in one process. Each figure is the median CPU of a model call, with its ratio.
+The variants take turns in one process. Each cell is the median CPU of a model call and, in brackets, the
+median of its ratio to the first variant in the same round, which a machine's changing pace disturbs less.
 """
 
 import asyncio
@@ -18,7 +19,7 @@ from pydantic import PositiveInt
 
 from treadle import Agent, Limits, Model, Price, tool
 
-ROUNDS, ROUND_S = 7, 0.15
+JOB_S, TURN_S = 45, 0.05
 JOBS = {
     "3 steps": Job(),
     "100 steps, 20 KB results": Job(100, 100, 20_000),
@@ -106,7 +107,7 @@ def cpu_us(loop, way, agent, job):
             assert (await way(agent)).text == expected
             runs += 1
 
-    started, until = time.process_time(), time.monotonic() + ROUND_S
+    started, until = time.process_time(), time.monotonic() + TURN_S
     if asyncio.iscoroutinefunction(way):
         loop.run(in_loop())
     while not is_over():
@@ -122,17 +123,19 @@ def compare(loop, url, folder):
             (name, way, agent_for(url, job, **options))
             for name, way, options in variants(folder, job.deltas > 1)
         ]
-        for _ in range(ROUNDS):
+        until = time.monotonic() + JOB_S
+        while time.monotonic() < until:
             for name, way, agent in built:
                 samples[name][title].append(cpu_us(loop, way, agent, job))
-    medians = {
-        name: {title: statistics.median(each) for title, each in by.items()} for name, by in samples.items()
-    }
-    base = next(iter(medians.values()))
+    base = next(iter(samples.values()))
     print(f"| CPU µs a model call | {' | '.join(JOBS)} |\n|---|{'--:|' * len(JOBS)}")
-    for name, figures in medians.items():
-        cells = (f"{figures[t]:,.0f} ({figures[t] / base[t]:.2f})" if t in figures else "" for t in JOBS)
-        print(f"| {name} | {' | '.join(cells)} |")
+    for name, by in samples.items():
+        print(f"| {name} | {' | '.join(cell(by[t], base[t]) if t in by else '' for t in JOBS)} |")
+
+
+def cell(samples, base):
+    ratio = statistics.median(sample / other for sample, other in zip(samples, base, strict=True))
+    return f"{statistics.median(samples):,.0f} ({ratio:.2f})"
 
 
 async def resuming(url, folder):

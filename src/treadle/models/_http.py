@@ -33,6 +33,7 @@ from treadle.wire._reader import Reader
 
 _MAX_ERROR_BYTES = 2**18
 _LARGE_BODY_BYTES = 2**20  # aiohttp wants more than this as a file, to send it in pieces
+_SLICE_BYTES = 2**15  # larger pieces of a burst make the allocator ask the system for memory each time
 _LINGER_S = 0.1
 _SHORTEST_SECRET = 6
 _BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
@@ -135,7 +136,7 @@ class Endpoint:
         clock = asyncio.get_running_loop().time
         slack_s = self._timeout_s / 50  # moving the deadline costs more than reading a delta, so do it seldom
         progress, move_at = 0, 0.0
-        while chunk := await content.readany():
+        while chunk := await content.read(_SLICE_BYTES):
             deltas = reader.feed(chunk)
             if deltas and on_deltas is not None:
                 on_deltas(deltas)

@@ -109,9 +109,8 @@ class Stream(Generic[Output]):
         return self.result
 
     def _leave(self) -> None:
-        if (
-            self._task and not self._closed
-        ):  # Once only: a second cancellation would cut a write's grace short.
+        # Once only: a second cancellation would cut a write's grace short.
+        if self._task and not self._closed:
             self._task.cancel()
         self._closed = True
 
@@ -121,9 +120,8 @@ class Stream(Generic[Output]):
         if self._task:
             if not self._task.done():
                 await asyncio.wait([self._task])
-            with contextlib.suppress(
-                Exception, asyncio.CancelledError
-            ):  # The reader has left, or has seen it.
+            # The reader has left, or has seen the error.
+            with contextlib.suppress(Exception, asyncio.CancelledError):
                 self._outcome(self._task)
         self._feed.events.clear()
 
@@ -201,8 +199,10 @@ class SyncStream(Generic[Output]):
 
 
 async def _take(stream: Stream[Any], ready: deque[StreamEvent[Any]]) -> None:
-    """Move all waiting events in one crossing between threads."""
+    """Move all waiting events in one crossing between threads, which costs about as much as a step."""
     events = stream._feed.events
     if events or await stream._fill():
+        if isinstance(events[-1], ToolStarted):
+            await asyncio.sleep(0)  # for a quick tool's result
         ready.extend(events)
         events.clear()
