@@ -120,23 +120,29 @@ def test_a_client_and_a_write_in_flight_outlast_a_servers_restart(workers, remot
     assert made(ledger, "waiting") == [("pay", 0, process.pid), ("pay", 1, process.pid)]
 
 
-def test_a_batch_goes_over_the_workers_once(workers, temporal, queue, journal, ledger, tmp_path):
+@pytest.fixture
+def cluster_flags(temporal, queue, journal):
+    return ["--journal", journal, "--temporal", temporal.address, "--queue", queue]
+
+
+def test_the_command_answers_a_pause_and_leaves_the_rest_to_a_worker(workers, remote, ledger, cluster_flags):
+    first = workers.start()
+    in_flight(remote, ledger, writing="pay:gate pay:0")
+    first.kill()
+    second = workers.start()
+    eventually(lambda: remote.get_sync("writing").status == "paused")
+    [pending] = remote.get_sync("writing").pending
+    done = treadle("resume", "writing", "--settle", f"{pending.id}=ok", *cluster_flags)
+    assert (done.returncode, done.stdout) == (0, "All done.\n"), done.stderr
+    assert made(ledger, "writing") == [("pay", 0, first.pid), ("pay", 1, second.pid)]
+
+
+def test_a_batch_goes_over_the_workers_once(workers, cluster_flags, ledger, tmp_path):
     pids = {workers.start("--concurrency=2").pid for _ in range(2)}
     prompts, out = tmp_path / "prompts.txt", tmp_path / "out.jsonl"
     prompts.write_text("".join(f"pay:0.5{n}\n" for n in range(8)))
     for _ in range(2):
-        done = treadle(
-            "batch",
-            prompts,
-            "--out",
-            out,
-            "--journal",
-            journal,
-            "--temporal",
-            temporal.address,
-            "--queue",
-            queue,
-        )
+        done = treadle("batch", prompts, "--out", out, *cluster_flags)
         assert done.returncode == 0, done.stderr
         lines = [json.loads(line) for line in out.read_text().splitlines()]
         assert [line["calls"][0]["arguments"]["wait"] for line in lines] == [f"0.5{n}" for n in range(8)]
