@@ -131,7 +131,7 @@ def test_the_page_never_replaces_a_journal(page, treadle, journal):
 
 def test_a_folder_that_is_missing_is_named(page, treadle, tmp_path):
     done = treadle("show", "r", "--html", tmp_path / "nowhere" / "run.html")
-    assert done.status == 1 and "nowhere" in done.err
+    assert done.status == 2 and "nowhere" in done.err
 
 
 def test_a_run_with_no_steps_has_a_page_that_shows_no_answer(treadle, journal, tmp_path):
