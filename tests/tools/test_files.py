@@ -145,6 +145,15 @@ def test_many_matches_say_that_the_search_stopped(root, files):
     assert (lines[99], lines[100][:19]) == ("many:100:x", "[The search stopped")
 
 
+@pytest.mark.parametrize("name, argument", [("search_files", "x"), ("list_files", ".")])
+def test_a_walk_that_stops_early_leaves_no_folder_open(root, files, name, argument):
+    for number in range(600):
+        (root / f"src/{number}").write_text("x")
+    before = len(os.listdir("/dev/fd"))
+    assert "Narrow it" in by_name(files)[name](argument)
+    assert len(os.listdir("/dev/fd")) <= before
+
+
 @pytest.mark.parametrize(
     "path",
     ["../outside/a.txt", "{outside}/a.txt", "file", "folder/a.txt", "src/../../outside/a.txt", "dangling"],
@@ -172,11 +181,12 @@ def test_a_folder_whose_name_starts_like_the_workspaces_is_outside(root, files):
     assert "outside the workspace" in use(files, "write_file", path="../work2/a", content="x").result
 
 
-def test_a_folder_swapped_for_a_link_after_the_check_does_not_lead_out(root, files):
+@pytest.mark.parametrize("name, argument", [("read_file", "it/a.txt"), ("search_files", "inside|private")])
+def test_a_folder_swapped_for_a_link_after_the_check_does_not_lead_out(root, files, name, argument):
     (root / "real").mkdir()
     (root / "real/a.txt").write_text("inside")
     (root / "link").symlink_to(root.parent / "outside")
-    stop, seen, read = threading.Event(), set(), by_name(files)["read_file"]
+    stop, seen, read = threading.Event(), set(), by_name(files)[name]
 
     def swap():
         while not stop.is_set():
@@ -189,10 +199,10 @@ def test_a_folder_swapped_for_a_link_after_the_check_does_not_lead_out(root, fil
         try:
             for _ in range(1000):
                 with suppress(ToolError):
-                    seen.add(read("it/a.txt"))
+                    seen.add(read(argument))
         finally:
             stop.set()
-    assert "private" not in seen
+    assert "private" not in "".join(seen)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,13 @@ def parent_of(path: str, *, create: bool = False) -> Iterator[tuple[int | None, 
         os.close(parent)
 
 
-def open_exactly(path: str, flags: int) -> int:
-    """Open the real path `path` without following a link or waiting for a FIFO."""
+def open_exactly(path: str, flags: int, parent: int | None = None) -> int:
+    """Open the real path `path` without following a link or waiting for a FIFO.
+
+    `parent` is its folder, if that is open already.
+    """
+    flags |= NO_FOLLOW | NO_WAIT
+    if parent is not None:
+        return os.open(os.path.basename(path), flags, dir_fd=parent)
     with parent_of(path) as (parent, name):
-        return os.open(name, flags | NO_FOLLOW | NO_WAIT, dir_fd=parent)
+        return os.open(name, flags, dir_fd=parent)

@@ -7,7 +7,7 @@ import secrets
 import stat
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import PurePath
 from typing import BinaryIO
 
@@ -61,12 +61,12 @@ class Workspace:
 class Place:
     """A file or folder that passed the checks. `name` is its path from the workspace."""
 
-    def __init__(self, real: str, root: str, unlisted: set[str]) -> None:
-        self._real, self._root, self._unlisted = real, root, unlisted
+    def __init__(self, real: str, root: str, unlisted: set[str], parent: int | None = None) -> None:
+        self._real, self._root, self._unlisted, self._parent = real, root, unlisted, parent
         self.name = real[len(root) + 1 :].replace(os.sep, "/")
 
     def open(self, max_bytes: int) -> BinaryIO:
-        descriptor = open_exactly(self._real, os.O_RDONLY | _BINARY)
+        descriptor = open_exactly(self._real, os.O_RDONLY | _BINARY, self._parent)
         try:
             status = self._regular(os.fstat(descriptor))
             if status.st_size > max_bytes:
@@ -102,18 +102,23 @@ class Place:
                 raise
 
     def walk(self) -> Iterator[tuple[Place, bool]]:
-        """What lies under this place, nearest first, and whether each is a folder. No link is followed."""
+        """What lies under this place, nearest first, and whether each is a folder. No link is followed.
+
+        Each can be opened only until the next is asked for.
+        """
         if not stat.S_ISDIR(os.lstat(self._real).st_mode):
             yield self, False
             return
         waiting = deque([self._real])
         while waiting:
             folder = waiting.popleft()
-            for name, is_folder in _entries(folder):
-                if (path := os.path.join(folder, name)) not in self._unlisted:
-                    yield Place(path, self._root, self._unlisted), is_folder
-                    if is_folder and name not in _BULKY:
-                        waiting.append(path)
+            # A folder may have gone since it was listed.
+            with suppress(OSError), _opened(folder) as descriptor:
+                for name, is_folder in _entries(folder if descriptor is None else descriptor):
+                    if (path := folder + os.sep + name) not in self._unlisted:
+                        yield Place(path, self._root, self._unlisted, descriptor), is_folder
+                        if is_folder and name not in _BULKY:
+                            waiting.append(path)
 
     def _regular(self, status: os.stat_result) -> os.stat_result:
         if stat.S_ISDIR(status.st_mode):
@@ -123,12 +128,18 @@ class Place:
         return status
 
 
-def _entries(folder: str) -> list[tuple[str, bool]]:
-    with suppress(OSError), ExitStack() as stack:  # it may have gone since it was listed
-        source: int | str = folder
-        if os.scandir in os.supports_fd:
-            source = open_exactly(folder, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, source)
-        entries = stack.enter_context(os.scandir(source))
+@contextmanager
+def _opened(folder: str) -> Iterator[int | None]:
+    if os.scandir not in os.supports_fd:
+        yield None
+        return
+    descriptor = open_exactly(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _entries(folder: int | str) -> list[tuple[str, bool]]:
+    with os.scandir(folder) as entries:
         return sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries)
-    return []
