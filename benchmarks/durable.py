@@ -67,7 +67,7 @@ def cpu_s(pid):
     try:
         children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
         return sum(map(int, stat(pid)[11:15])) / os.sysconf("SC_CLK_TCK") + sum(map(cpu_s, children))
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         return 0.0
 
 

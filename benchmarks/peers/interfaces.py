@@ -7,6 +7,7 @@ median of its ratio to the first variant in the same round, which a machine's ch
 import asyncio
 import functools
 import gc
+import inspect
 import statistics
 import sys
 import tempfile
@@ -108,7 +109,7 @@ def cpu_us(loop, way, agent, job):
             runs += 1
 
     started, until = time.process_time(), time.monotonic() + TURN_S
-    if asyncio.iscoroutinefunction(way):
+    if inspect.iscoroutinefunction(way):
         loop.run(in_loop())
     while not is_over():
         assert way(agent).text == expected

@@ -19,7 +19,7 @@ class City(BaseModel):
 
 @dataclass
 class Tree:
-    children: list["Tree"]
+    children: list[Tree]
 
 
 @tool(effect="read")

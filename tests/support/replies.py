@@ -62,7 +62,7 @@ def _as_value(arguments):
     """Text that is JSON, faults and all, is spliced in. Any other can only be sent as a string."""
     try:
         json.loads(arguments)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return arguments
     return _VERBATIM + arguments.encode().hex()
 

@@ -18,15 +18,27 @@ from treadle.testing import ScriptedModel, call
 MODULE = """
 import os
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+lazy import xml.dom.minidom
+lazy from operator import mul
+lazy from not_installed import unused
 from treadle import Agent, tool
 from treadle.testing import ScriptedModel, call
+
+if TYPE_CHECKING:
+    from numbers import Number
 
 @dataclass
 class Point:
     x: int
 
-def double(n):
-    return 2 * n
+@dataclass
+class Factor:
+    value: Number
+
+def double(n: Number, factor: Factor = Factor(2)) -> Number:
+    assert xml.dom.minidom.parseString("<a/>")
+    return mul(factor.value, n)
 
 @tool(isolate=True, final=True)
 def stretch(point: Point, parent: int) -> Point:

@@ -1,7 +1,5 @@
 """What to tell someone whose run has no answer, with the commands that go on from there."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -1,7 +1,5 @@
 """`treadle batch`. Its only memory is the journal: the same command derives the same run ids again."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import hashlib
@@ -11,7 +9,7 @@ import time
 from argparse import Namespace
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from tempfile import TemporaryFile
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from msgspec import structs
 
@@ -30,8 +28,6 @@ from treadle.runtime._batch import batch_traffic, for_each
 from treadle.runtime._blocking import Caller, wait_for
 from treadle.runtime._result import Result
 from treadle.runtime._session import Session
-
-T = TypeVar("T")
 
 _LEASE_S = 10.0  # the longest that PostgreSQL keeps a run for an owner that died
 
@@ -117,7 +113,7 @@ class Batch:
         finally:
             await lock.close()
 
-    async def _when_free(self, take: Callable[[], Awaitable[T]]) -> T:
+    async def _when_free[T](self, take: Callable[[], Awaitable[T]]) -> T:
         deadline = time.monotonic() + self._patience_s
         while True:
             try:

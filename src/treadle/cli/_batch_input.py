@@ -1,7 +1,5 @@
 """A batch's prompts. All are checked before any is run, and they wait on disk, so memory stays flat."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import json

@@ -1,13 +1,14 @@
 """A batch's results: the file, in input order, and the totals."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import IO, Any
+
+lazy from rich.console import Console
+lazy from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from treadle.cli._report import dollars
 
@@ -60,9 +61,6 @@ def progress_bar(count: int) -> Iterator[Callable[[Totals], None]]:
     if not os.isatty(2):
         yield lambda totals: None
         return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("", total=count)

@@ -1,7 +1,5 @@
 """`treadle chat`. Each turn is a run, whose history is the turn before."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
@@ -10,6 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec import structs
+lazy from prompt_toolkit import PromptSession
+lazy from prompt_toolkit.history import InMemoryHistory
+lazy from prompt_toolkit.output import create_output
 
 from treadle.cli._exits import Exit, exit_for_all
 from treadle.cli._options import journal_of, prompt_from
@@ -25,6 +26,8 @@ from treadle.models._vendors import split_name
 from treadle.runtime import _runs as runs
 from treadle.runtime._blocking import wait_for
 from treadle.runtime._result import Result
+lazy from treadle.cli._chat_view import TurnView
+lazy from treadle.models._local import ensure_server
 
 _PREFIX = "chat-"  # of run ids, so that the last turn is found without reading every run
 
@@ -60,8 +63,6 @@ class Chat:
         self._held_usd = 0.0  # the worst case of requests whose bill never arrived
         self._follow: Follower = follow
         if self.is_drawn:
-            from treadle.cli._chat_view import TurnView
-
             self._follow = TurnView().follow
 
     def turn(self, prompt: str) -> None:
@@ -111,8 +112,6 @@ def _fetch_if_local(model: str) -> None:
     """Now, since a download's progress bars can't be drawn inside a turn."""
     prefix, spec = split_name(model)
     if prefix == "local":
-        from treadle.models._local import ensure_server
-
         ensure_server(spec)
 
 
@@ -134,10 +133,6 @@ def _piped() -> Iterator[str]:
 
 
 def _typed(history: Iterable[dict[str, Any]]) -> Iterator[str]:
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.history import InMemoryHistory
-    from prompt_toolkit.output import create_output
-
     said = [message["content"] for message in history if _is_prompt(message)]
     session: PromptSession[str] = PromptSession(
         "> ", history=InMemoryHistory(said), output=create_output(reserved_stdout())

@@ -1,7 +1,5 @@
 """A chat's turn on the screen: Markdown as it streams, and the tools that are running."""
 
-from __future__ import annotations
-
 import io
 import sys
 from contextlib import redirect_stderr, redirect_stdout

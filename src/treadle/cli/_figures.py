@@ -1,7 +1,5 @@
 """Times and counts, for people."""
 
-from __future__ import annotations
-
 import math
 from datetime import datetime
 

@@ -1,7 +1,5 @@
 """Importing the user's code, and finding the tools in it."""
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 import symtable
@@ -77,7 +75,7 @@ def _load_file(path: Path) -> ModuleType:
     name = f"treadle_file_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     if name not in sys.modules:
         loader = SourceFileLoader(name, str(path))
-        spec = spec_from_loader(name, loader)
+        spec = spec_from_loader(name, loader)  # type: ignore[arg-type]  # the stubs ask for load_module
         assert spec
         sys.modules[name] = module_from_spec(spec)
         loader.exec_module(sys.modules[name])

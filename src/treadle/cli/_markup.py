@@ -1,10 +1,7 @@
 """HTML in which text is escaped unless this module made it, so that no caller can forget to."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from html import escape
-from typing import TypeAlias
 
 from treadle.cli._terminal import safe
 
@@ -15,7 +12,7 @@ class Markup(str):
     __slots__ = ()
 
 
-Content: TypeAlias = "str | Iterable[Content] | None"
+type Content = str | Iterable[Content] | None
 
 _VOID = ("img", "meta")
 

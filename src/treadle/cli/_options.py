@@ -1,9 +1,9 @@
 """Options and input that several commands share."""
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
+
+lazy from platformdirs import user_data_dir
 
 from treadle.core._errors import ConfigError
 
@@ -20,8 +20,6 @@ def implied_journal() -> str:
 
 
 def default_journal() -> str:
-    from platformdirs import user_data_dir
-
     return os.path.join(user_data_dir("treadle", appauthor=False), "runs.db")
 
 

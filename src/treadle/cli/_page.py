@@ -1,7 +1,5 @@
 """A run as one page. It has no script and loads nothing, and its policy would stop either if it tried."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 from collections.abc import Iterable, Iterator

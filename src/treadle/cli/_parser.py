@@ -1,7 +1,5 @@
 """Every command's arguments. This imports nothing of ours, so that `--help` is quick."""
 
-from __future__ import annotations
-
 import math
 from argparse import ArgumentParser, ArgumentTypeError
 

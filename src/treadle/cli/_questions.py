@@ -1,12 +1,12 @@
 """Asking the person at the terminal about a paused run."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys
 from collections.abc import Iterator
 from typing import Any
+
+lazy from rich.cells import chop_cells
 
 from treadle.cli._terminal import safe, say, write
 from treadle.cli._trace import MOST_CHARS, Follower, call_text, cut
@@ -51,8 +51,6 @@ def _ask(pending: Pending) -> Decision | None:
 
 def _framed(call: str, columns: int) -> Iterator[str]:
     """The whole call, with a margin on every line of the screen, so that no part can pass for our words."""
-    from rich.cells import chop_cells
-
     for line in re.findall(r"(?:[^\\]|\\[^n])+(?:\\n)?|\\n", safe(call, one_line=True)):
         for part in chop_cells(line, max(columns - len(_MARGIN) - 1, 10)):
             yield f"{_MARGIN}{part}\n"

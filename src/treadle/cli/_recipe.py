@@ -1,7 +1,5 @@
 """The options that make an agent. Each run stores them, so that a later command can make it again."""
 
-from __future__ import annotations
-
 import os
 import re
 from argparse import Namespace

@@ -1,15 +1,11 @@
 """The agent that `--temporal` and `--queue` name."""
 
-from __future__ import annotations
-
 from argparse import Namespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle.cli._recipe import flag_for, given
 from treadle.core._errors import ConfigError
-
-if TYPE_CHECKING:
-    from treadle.durable import RemoteAgent
+lazy from treadle.durable import RemoteAgent
 
 
 def remote_agent(args: Namespace, journal: str) -> RemoteAgent[Any]:
@@ -19,6 +15,4 @@ def remote_agent(args: Namespace, journal: str) -> RemoteAgent[Any]:
             f"{flag_for(refused[0])} can't go with --temporal: the workers' agent has its own model, tools, "
             "approvals and limits. Set it on that agent."
         )
-    from treadle.durable import RemoteAgent
-
     return RemoteAgent(args.queue, temporal=args.temporal, journal=journal)

@@ -1,7 +1,5 @@
 """Printing a run's result."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`treadle run`, and the way to the end of a run that `treadle resume` shares."""
 
-from __future__ import annotations
-
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """`treadle runs`: list the runs in a journal, or delete one."""
 
-from __future__ import annotations
-
 import asyncio
 import sys
 import time

@@ -1,7 +1,5 @@
 """`treadle show`: one run step by step, as text, JSON or a page."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import sys
@@ -23,6 +21,7 @@ from treadle.core._errors import ConfigError
 from treadle.journal import open_journal
 from treadle.runtime._result import CallRecord, Result
 from treadle.runtime._runs import state_of
+lazy from treadle.cli._page import page
 
 _TEXT_CHARS = 2000
 _INDENT = "  "
@@ -34,8 +33,6 @@ def main(args: Namespace) -> int:
     result: Result[Any] = Result(state_of(events, args.run_id), args.run_id, None, owned=owned)
     run = view_of(events, owned=owned, now=time.time())
     if args.html is not None:
-        from treadle.cli._page import page
-
         try:
             _write_privately(args.html, page(result, run).encode())
         except OSError as error:

@@ -4,8 +4,6 @@ Times are on the run's working clock, in seconds from its start. That clock stan
 paused or dead, so that a night's wait for an approval doesn't squash the rest of a timeline.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """The standard streams, and writing text from a model or a tool to them so that it stays text."""
 
-from __future__ import annotations
-
 import functools
 import io
 import json
@@ -10,6 +8,7 @@ import re
 import sys
 import unicodedata
 from typing import TextIO
+lazy import logging
 
 _NOT_PLAIN = re.compile(r"[^ -~]")
 # Drawn as nothing, although Unicode counts them as letters, marks or symbols, or has yet to assign them.
@@ -74,7 +73,6 @@ def prepare_streams() -> None:
 
 def escape_logs() -> None:
     """Warnings quote vendors and servers."""
-    import logging
 
     class Formatter(logging.Formatter):
         def format(self, record: logging.LogRecord) -> str:

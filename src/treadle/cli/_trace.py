@@ -1,7 +1,5 @@
 """Following a run as it goes."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """`treadle worker`: serve an agent on a Temporal queue until told to stop."""
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import signal

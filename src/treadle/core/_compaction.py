@@ -1,7 +1,5 @@
 """Making a conversation fit its context window: first shrink old results, then summarise old turns."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import msgspec

@@ -1,7 +1,5 @@
 """A run's messages: those that the model is sent, and those that a summary stands for."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct, structs

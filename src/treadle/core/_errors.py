@@ -1,7 +1,5 @@
 """The errors that reach a caller."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:

@@ -3,8 +3,6 @@
 A call is named by `call`, its position among all the calls that the model made in this run.
 """
 
-from __future__ import annotations
-
 from typing import Any, Literal
 
 from msgspec import Struct

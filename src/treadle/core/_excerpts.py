@@ -1,7 +1,5 @@
 """Showing the model part of a result, with a handle on the rest."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """One exchange with a model: the request, the deltas on the way, and the reply or the fault."""
 
-from __future__ import annotations
-
 from typing import Any, Literal, Self
 
 from msgspec import Struct, structs

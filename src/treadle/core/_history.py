@@ -1,7 +1,5 @@
 """A conversation as plain JSON, both ways: OpenAI's chat messages, with keys of ours beside theirs."""
 
-from __future__ import annotations
-
 import base64
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal

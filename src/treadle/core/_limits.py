@@ -1,7 +1,5 @@
 """What a run may use, and the count of what it has used."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -11,8 +11,6 @@ Neither does I/O, reads a clock or rescans the conversation. Resuming is `replay
 5. Only a reply that ended normally has calls to run.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """A conversation, in a form that belongs to no vendor."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What the loop itself says to the model. Replaying a log rebuilds some of it: change it with care."""
 
-from __future__ import annotations
-
 NOT_RUN = "This call was not run: the run stopped first."
 INTERRUPTED = "This call was interrupted before it had a result."
 INTERRUPTED_WRITE = f"{INTERRUPTED} Its outcome is unknown: it may or may not have taken effect."

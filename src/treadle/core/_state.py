@@ -1,7 +1,5 @@
 """What is known of a run at one point in its log. The rules that change it are in `_loop.py`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """The options that clients and workers must agree on."""
 
-from __future__ import annotations
-
 from treadle.core._errors import ConfigError, missing_extra
 from treadle.journal._base import Journal
 

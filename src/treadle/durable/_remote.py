@@ -1,15 +1,14 @@
 """`RemoteAgent`: it puts prompts and decisions in the journal, tells Temporal, and reads back the result."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, overload
+from typing import Any, TypeForm, overload
 
 import msgspec
+lazy from temporalio.client import Client, WorkflowHandle
 
 from treadle.core._errors import ConfigError, JournalError, RunBusy
 from treadle.core._events import Created, Event, Queued, Stopped
@@ -22,14 +21,10 @@ from treadle.runtime import _runs as runs
 from treadle.runtime._agent import Decisions, Messages
 from treadle.runtime._batch import prompts_of, run_all
 from treadle.runtime._blocking import wait_for
-from treadle.runtime._result import Output, Result
+from treadle.runtime._result import Result
 from treadle.runtime._runs import Prompt
 from treadle.runtime._setup import output_type
 from treadle.tools._outcome import ToolError
-
-if TYPE_CHECKING:
-    from temporalio.client import Client, WorkflowHandle
-    from typing_extensions import TypeForm
 
 _CONCURRENCY = 100
 _TURN_S = 10.0  # longer than a dead holder's lease lasts
@@ -49,7 +44,7 @@ class _Order:
     handle: WorkflowHandle[Any, None] | None = None
 
 
-class RemoteAgent(Generic[Output]):
+class RemoteAgent[Output]:
     """The agent that the workers on `queue` serve, with the `Result`s and errors of an `Agent`.
 
     A run belongs to the workers. Cancelling a call only stops the wait, and `abandon` stops the run.

@@ -1,7 +1,5 @@
 """A worker with a connection of its own, checked before it takes any run."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

@@ -1,7 +1,5 @@
 """Reaching Temporal: its settings, its outages and its errors."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time

@@ -5,8 +5,6 @@ a workflow of its own, and a worker drives a run only while the ticket that it w
 So a delivery that is late, repeated or retried does nothing, and a resume never meets the last workflow.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

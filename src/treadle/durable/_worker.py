@@ -5,8 +5,6 @@ dead, because Temporal was down or the event loop was blocked, carries on while 
 next attempt waits behind it.
 """
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Sequence
@@ -100,7 +98,7 @@ class _Attempt:
         drain.cancel()
         try:
             self._work.result()
-        except (asyncio.CancelledError, RunBusy):
+        except asyncio.CancelledError, RunBusy:
             raise ApplicationError(
                 "The run was handed on.", category=ApplicationErrorCategory.BENIGN
             ) from None
@@ -134,7 +132,7 @@ class _Attempt:
         session.run_id, session.log, self._is_owner = ticket.run_id, log, True
         try:
             await self._drive(log)
-        except (RunBusy, JournalError):
+        except RunBusy, JournalError:
             raise
         except ModelError:
             pass  # It is in the journal, where the client finds it.

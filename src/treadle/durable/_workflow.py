@@ -4,8 +4,6 @@ An activity for each step would cost a hundred times the loop's own work, and me
 payloads and histories. So the journal is the record of a run, and Temporal only keeps someone driving it.
 """
 
-from __future__ import annotations
-
 from datetime import timedelta
 
 from temporalio import workflow

@@ -1,13 +1,12 @@
 """Where runs are kept: in a SQLite file, in PostgreSQL, or in memory."""
 
-from __future__ import annotations
-
 import os
 import re
 from weakref import WeakValueDictionary
 
 from treadle.core._errors import ConfigError, missing_extra
 from treadle.journal._base import Journal, Log
+lazy from treadle.journal._sqlite import SQLiteJournal
 
 __all__ = ["Journal", "Log", "open_journal"]
 
@@ -32,13 +31,7 @@ def open_journal(where: str | os.PathLike[str]) -> Journal:
     if place in ("", ":memory:") or "\0" in place:
         raise ConfigError(f"The journal {place!r} names no file. {_WHAT_WORKS} To keep none, leave it out.")
     path = os.path.realpath(os.path.expanduser(place))
-    return _shared.get(path) or _shared.setdefault(path, _open_sqlite(path))
-
-
-def _open_sqlite(path: str) -> Journal:
-    from treadle.journal._sqlite import SQLiteJournal
-
-    return SQLiteJournal(path)
+    return _shared.get(path) or _shared.setdefault(path, SQLiteJournal(path))
 
 
 def _open_postgres(url: str) -> Journal:

@@ -1,7 +1,5 @@
 """What the driver needs from a place that keeps runs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Protocol
 

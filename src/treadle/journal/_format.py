@@ -1,7 +1,5 @@
 """What the journals on disk have in common: the format's version, run ids, and events as JSON."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 

@@ -4,8 +4,6 @@ The bytes lie past the end of one empty file, so nothing is written, nothing is 
 that dies loses its locks at once. Looking at a lock never takes it.
 """
 
-from __future__ import annotations
-
 import os
 import struct
 import sys
@@ -61,7 +59,7 @@ else:
         os.lseek(fd, byte, os.SEEK_SET)
         try:
             _touch(fd)
-        except (BlockingIOError, PermissionError):
+        except BlockingIOError, PermissionError:
             return True
         return False
 
@@ -113,7 +111,7 @@ class RunLocks:
                 return False
             try:
                 _lock(self._fd, byte)
-            except (BlockingIOError, PermissionError):
+            except BlockingIOError, PermissionError:
                 return False
             self._held.add(byte)
             return True

@@ -1,7 +1,5 @@
 """The log of one run that has no journal. Its `Result`s hold it, and it is freed with them."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 

@@ -10,8 +10,6 @@ owner keeps their events until the next sync, and sends them again if the lease'
 A run's statements all go through one of a few workers, in order, each with a connection of its own.
 """
 
-from __future__ import annotations
-
 import asyncio
 import os
 import secrets
@@ -21,7 +19,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, LiteralString, TypeVar
+from typing import Any, LiteralString
 from weakref import WeakSet
 
 from treadle.core._errors import JournalError
@@ -29,8 +27,6 @@ from treadle.core._events import Event
 from treadle.journal._format import busy, check_run_id, check_version, decode, encode, lost
 from treadle.journal._postgres_server import Connection, Server
 from treadle.journal._worker import Worker
-
-T = TypeVar("T")
 
 _CONNECTIONS = 8
 _IDLE_S = 30.0
@@ -275,7 +271,7 @@ class PostgresJournal:
     def lane(self, run_id: str) -> _Lane:
         return self._lanes[hash(run_id) % _CONNECTIONS]
 
-    async def do(self, lane: _Lane, work: Callable[[float], T]) -> T:
+    async def do[T](self, lane: _Lane, work: Callable[[float], T]) -> T:
         deadline = self._server.deadline()
         return await lane.worker.do(lambda: work(deadline))
 

@@ -1,7 +1,5 @@
 """Reaching a PostgreSQL journal: its URL, its tables, and a connection that rides out a restart."""
 
-from __future__ import annotations
-
 import os
 import re
 import time
@@ -139,7 +137,7 @@ def _parse(url: str) -> dict[str, Any]:
     authority, path = re.findall(r"://([^/]*)([^?]*)", url)[0]
     try:
         given = None if authority.count("@") > 1 or "@" in path else conninfo_to_dict(url)
-    except (psycopg.Error, UnicodeError):
+    except psycopg.Error, UnicodeError:
         given = None
     if given is None:
         raise ConfigError(

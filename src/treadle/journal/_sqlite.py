@@ -5,8 +5,6 @@ whenever it needs no waiting, and otherwise by one worker, in order. The worker 
 checkpoints and waits for other processes, and it stores the events of all who queue for it in one commit.
 """
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import os
@@ -19,7 +17,6 @@ from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 from weakref import WeakSet
 
 from treadle.core._errors import JournalError, TreadleError
@@ -27,8 +24,6 @@ from treadle.core._events import Event
 from treadle.journal._format import busy, check_run_id, decode, encode, lost
 from treadle.journal._sqlite_file import Row, SQLiteFile, explain, is_busy
 from treadle.journal._worker import Worker
-
-T = TypeVar("T")
 
 _PATIENCE_S = 30.0  # for another process's lock
 _IDLE_S = 1.0
@@ -114,19 +109,19 @@ class SQLiteJournal:
     async def close(self, log: SQLiteLog) -> None:
         try:
             self._at_once(partial(self._finish, log))
-        except (_MustWait, TreadleError):
+        except _MustWait, TreadleError:
             self._joining.append((log, False))
             await self._worker.do(self._job(partial(self._finish, log), failing=partial(self._free, log)))
 
     # Which thread does the work
 
-    async def _do(self, work: Callable[[bool], T]) -> T:
+    async def _do[T](self, work: Callable[[bool], T]) -> T:
         try:
             return self._at_once(work)
         except _MustWait:
             return await self._worker.do(self._job(work))
 
-    def _at_once(self, work: Callable[[bool], T]) -> T:
+    def _at_once[T](self, work: Callable[[bool], T]) -> T:
         if self._worker.pending or not self._mutex.acquire(blocking=False):
             raise _MustWait
         try:
@@ -136,7 +131,7 @@ class SQLiteJournal:
         finally:
             self._mutex.release()
 
-    def _job(
+    def _job[T](
         self, work: Callable[[bool], T], failing: Callable[[bool], None] | None = None
     ) -> Callable[[], T]:
         """`work` for the worker, which tries it until no other process is in the way."""

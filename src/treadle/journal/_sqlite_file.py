@@ -3,8 +3,6 @@
 Nothing here waits for another process, unless it says so: a busy file raises, and the caller tries again.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import sqlite3

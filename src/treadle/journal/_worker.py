@@ -1,15 +1,11 @@
 """A thread for the waiting that an event loop must not do."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class Worker:
@@ -27,7 +23,7 @@ class Worker:
         self._mutex = threading.RLock()
         self._serving = False
 
-    def submit(self, job: Callable[[], T]) -> Future[T]:
+    def submit[T](self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
         with self._mutex:
@@ -38,7 +34,7 @@ class Worker:
             self._jobs.put((job, future))
         return future
 
-    async def do(self, job: Callable[[], T]) -> T:
+    async def do[T](self, job: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self.submit(job))
 
     def _serve(self) -> None:
@@ -52,7 +48,7 @@ class Worker:
                             self._serving = False
                             return
 
-    def _carry_out(self, job: Callable[[], T], future: Future[T]) -> None:
+    def _carry_out[T](self, job: Callable[[], T], future: Future[T]) -> None:
         try:
             try:
                 result = job()

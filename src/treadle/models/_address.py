@@ -1,7 +1,5 @@
 """Where a model's requests go, and which key may go with them."""
 
-from __future__ import annotations
-
 import ipaddress
 import os
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """One HTTP attempt at a request. Whatever goes wrong becomes a `Fault` that holds no secret."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import io

@@ -28,6 +28,7 @@ from treadle.core._errors import ConfigError, missing_extra
 from treadle.core._exchange import Fault, Reply, Request
 from treadle.core._messages import Message, Results, User
 from treadle.models import _local_smollm2 as smollm2
+lazy from treadle.models._local_fetch import fetch
 
 _EXTRA_MODULES = ("xllamacpp", "gguf", "huggingface_hub")
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)|\w[\w.-]*/\w[\w.-]*:.+")
@@ -112,8 +113,6 @@ def _model_file(spec: str) -> Path:
     cache = Path(os.environ.get("TREADLE_CACHE") or platformdirs.user_cache_dir("treadle")).expanduser()
     folder = cache / "models" / (quote(spec, safe="") or smollm2.FOLDER)
     if not (files := sorted(folder.rglob("*.gguf"))):
-        from treadle.models._local_fetch import fetch
-
         fetch(spec, folder)
         files = sorted(folder.rglob("*.gguf"))
     return files[0]  # llama.cpp finds a model's other files from its first

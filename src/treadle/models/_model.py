@@ -1,11 +1,9 @@
 """A model at a vendor: what it is called, what it costs, and one attempt at asking it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle.core._errors import ConfigError, TreadleError
 from treadle.core._exchange import Delta, Fault, Reply, Request
@@ -13,9 +11,8 @@ from treadle.models._address import Address, dialect_at, locate, parse_address
 from treadle.models._prices import FREE, Price, listed_context_tokens, listed_price
 from treadle.models._vendors import VENDORS, split_name
 from treadle.wire._codec import Codec, Prepared
-
-if TYPE_CHECKING:
-    from treadle.models._http import Endpoint
+lazy from treadle.models import _local
+lazy from treadle.models._http import Endpoint  # aiohttp is most of the cost of starting up
 
 __all__ = ["Model", "Prepared"]
 
@@ -118,8 +115,6 @@ class Model:
     async def _send_local(
         self, prepared: Prepared, cap: int | None, on_deltas: Callable[[list[Delta]], None] | None
     ) -> Reply:
-        from treadle.models import _local
-
         _, spec = split_name(self.name)
         try:
             server = await _local.wait_for_server(spec)
@@ -133,8 +128,6 @@ class Model:
         return await _local.send_local(spec, prepared.request, send)
 
     def _connect(self, address: Address, key: str) -> Endpoint:
-        from treadle.models._http import Endpoint  # aiohttp is most of the cost of starting up
-
         return Endpoint(self._vendor, address, key, self._headers, self._codec, self._timeout_s)
 
 

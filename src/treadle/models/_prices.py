@@ -1,22 +1,19 @@
 """What tokens cost: at a price that the user gives, or at the one that genai-prices lists."""
 
-from __future__ import annotations
-
 import math
 import re
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
+lazy from genai_prices.data_snapshot import get_snapshot
+lazy from genai_prices.types import ModelInfo, ModelPrice
 
 from treadle.core._errors import ConfigError
 from treadle.core._exchange import Tokens
 from treadle.models._vendors import VENDORS
-
-if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo, ModelPrice
 
 # What may follow a listed name without making it another model: a date, a revision or a channel.
 _SAME_MODEL = r"(?:[-@](?:\d{2,8}|latest|preview|exp|v\d))*"
@@ -131,8 +128,6 @@ def _listing(model_name: str) -> ModelInfo | None:
     vendor = VENDORS.get(prefix)
     if vendor is None or not vendor.listed_as:
         return None
-    from genai_prices.data_snapshot import get_snapshot
-
     name = name.removeprefix("models/")
     try:
         _, listing = get_snapshot().find_provider_model(name, None, vendor.listed_as, None)

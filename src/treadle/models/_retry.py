@@ -1,7 +1,5 @@
 """When to try a failed request again."""
 
-from __future__ import annotations
-
 import random
 
 from treadle.core._exchange import Fault

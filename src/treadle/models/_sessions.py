@@ -1,7 +1,5 @@
 """One pool of connections for each event loop, shared by every model, and closed when the loop ends."""
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import os

@@ -1,7 +1,5 @@
 """The vendors, as data: a protocol is code, and a vendor is a row."""
 
-from __future__ import annotations
-
 from msgspec import Struct
 
 from treadle.core._errors import ConfigError

@@ -1,10 +1,8 @@
 """`Agent`: options, and the thin edges (async, sync, streamed) around the one driver."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Self, overload
+from typing import Any, Self, TypedDict, TypeForm, Unpack, overload
 
 from treadle.core._decisions import Decision
 from treadle.core._errors import ConfigError
@@ -14,27 +12,23 @@ from treadle.runtime import _runs as runs
 from treadle.runtime._batch import batch_traffic, prompts_of, run_all
 from treadle.runtime._blocking import Caller, wait_for
 from treadle.runtime._delegating import as_tool
-from treadle.runtime._result import Output, Result
+from treadle.runtime._result import Result
 from treadle.runtime._runs import Prompt
 from treadle.runtime._session import Session
 from treadle.runtime._setup import Approver, AroundModel, AroundTool, Instructions, Setup
 from treadle.runtime._stream import Stream, SyncStream
 from treadle.tools._tool import Tool
 
-if TYPE_CHECKING:
-    from typing import TypedDict, Unpack
 
-    from typing_extensions import TypeForm
-
-    class _Options(TypedDict, total=False):
-        tools: Iterable[Any]
-        instructions: Instructions | None
-        tool_choice: str
-        limits: Limits
-        approve: Approver | None
-        journal: str | os.PathLike[str] | None
-        around_model: Iterable[AroundModel]
-        around_tool: Iterable[AroundTool]
+class _Options(TypedDict, total=False):
+    tools: Iterable[Any]
+    instructions: Instructions | None
+    tool_choice: str
+    limits: Limits
+    approve: Approver | None
+    journal: str | os.PathLike[str] | None
+    around_model: Iterable[AroundModel]
+    around_tool: Iterable[AroundTool]
 
 
 Models = str | Model | Sequence[str | Model]
@@ -44,7 +38,7 @@ Messages = Iterable[Any]
 _DEFAULT_LIMITS = Limits()
 
 
-class Agent(Generic[Output]):
+class Agent[Output]:
     """A model, its tools and the rules for running them. It keeps no state of any run.
 
     Args:

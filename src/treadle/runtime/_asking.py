@@ -1,11 +1,9 @@
 """One step: build the request, pass it through middleware, and record the reply with a plan for its calls."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle.core._errors import ConfigError, ModelError
 from treadle.core._events import Replied
@@ -13,9 +11,7 @@ from treadle.core._exchange import Reply, Request, TextDelta
 from treadle.runtime._fitting import Fitter
 from treadle.runtime._sending import Halt, Overflow, Sender
 from treadle.runtime._setup import CHOICES
-
-if TYPE_CHECKING:
-    from treadle.runtime._driver import Driver
+lazy from treadle.runtime._driver import Driver
 
 
 def chain(

@@ -1,17 +1,13 @@
 """Many runs of one agent, under one cap on dollars and one pace."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from treadle.core._errors import ConfigError, ModelError
 from treadle.core._limits import Limits, Meter, Scope
 from treadle.runtime._result import Result
 from treadle.runtime._traffic import Traffic
-
-T = TypeVar("T")
 
 
 def batch_traffic(usd: float | None) -> Traffic:
@@ -23,7 +19,7 @@ def check_concurrency(concurrency: object) -> None:
         raise ConfigError(f"concurrency must be a whole number from 1 up, not {concurrency!r}.")
 
 
-async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int) -> None:
+async def for_each[T](items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int) -> None:
     """Take `items` lazily, `concurrency` at a time. An exception cancels the rest and is raised as it is."""
     check_concurrency(concurrency)
     free = asyncio.Semaphore(concurrency)
@@ -41,7 +37,7 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], con
         raise errors.exceptions[0] from None
 
 
-async def run_all(
+async def run_all[T](
     items: Iterable[T], run: Callable[[T], Awaitable[Result[Any]]], concurrency: int
 ) -> list[Result[Any]]:
     """The results in the order of `items`. A run that failed is a result like any other."""
@@ -57,7 +53,7 @@ async def run_all(
     return [results[number] for number in range(len(results))]
 
 
-def prompts_of(prompts: Iterable[T]) -> Iterable[T]:
+def prompts_of[T](prompts: Iterable[T]) -> Iterable[T]:
     if isinstance(prompts, str):
         raise ConfigError("run_many takes a list of prompts. For one, use run.")
     return prompts

@@ -3,8 +3,6 @@
 So a tool on the caller's thread may use `asyncio.run` or `run_sync`, and a notebook's loop is left alone.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import contextvars
@@ -13,11 +11,9 @@ import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from treadle.runtime._threads import Job
-
-T = TypeVar("T")
 
 GRACE_S = 3.0  # how long a write in flight may go on after a cancellation
 _MOST_IDLE_LOOPS = 32
@@ -73,7 +69,7 @@ class Caller:
             self._inbox.put(job)
         return job.future
 
-    def wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def wait_for[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run `coroutine` to its end. An interrupt cancels it, and is then raised with its `.result`."""
         self.loop.call_soon_threadsafe(self._begin, coroutine, context=contextvars.copy_context())
         interrupt: BaseException | None = None
@@ -118,7 +114,7 @@ class Caller:
             self.loop.call_soon_threadsafe(self.loop.stop)
 
 
-def wait_for(make: Callable[[Caller], Coroutine[Any, Any, T]]) -> T:
+def wait_for[T](make: Callable[[Caller], Coroutine[Any, Any, T]]) -> T:
     caller = Caller()
     try:
         return caller.wait_for(make(caller))

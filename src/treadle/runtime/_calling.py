@@ -1,12 +1,10 @@
 """Running one call: middleware, the right thread, the timeout, and what its failure means."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import time
 from collections.abc import Awaitable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import msgspec
 from msgspec import Struct, structs
@@ -34,9 +32,7 @@ from treadle.tools._outcome import (
     render,
 )
 from treadle.tools._tool import Tool
-
-if TYPE_CHECKING:
-    from treadle.runtime._driver import Driver
+lazy from treadle.runtime._driver import Driver
 
 _CLEAN_UP_S = 0.5  # how long a cancelled tool is waited for
 
@@ -94,7 +90,7 @@ class Invocation:
             with driver.tracing.call(slot) as span:
                 value, rendered, outcome = await self._outcome()
                 span.finished(rendered.text, outcome)
-        except (LeftOpen, Interrupted):
+        except LeftOpen, Interrupted:
             if self.awaits_reader:
                 driver.record(CallWithdrawn(slot.index))
             return

@@ -1,7 +1,5 @@
 """The `seconds` limit while a run has an owner."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Iterator

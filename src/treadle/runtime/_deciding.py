@@ -1,7 +1,5 @@
 """Checking a person's decisions against the pauses of a run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
 from treadle.core._decisions import Approve, Decision, Deny, Settle

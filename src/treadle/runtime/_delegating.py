@@ -1,7 +1,5 @@
 """An agent as another's tool. Its events go in its parent's log, so the two stop and resume as one."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The one driver: ask `decide`, do what it says, record what happened, and stop cleanly whatever comes."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import logging

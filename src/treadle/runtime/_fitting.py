@@ -1,18 +1,12 @@
 """Keeping a run inside its context window, in rare and large steps so that the prompt cache keeps paying."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from treadle.core import _compaction as compaction
 from treadle.core._events import Compacted
 from treadle.core._exchange import Request
 from treadle.core._messages import User
 from treadle.runtime._sending import Overflow, size_of
-
-if TYPE_CHECKING:
-    from treadle.runtime._asking import Asker
-    from treadle.runtime._driver import Driver
+lazy from treadle.runtime._asking import Asker
+lazy from treadle.runtime._driver import Driver
 
 _FULL = 0.8  # the share of the window at which a conversation is shortened
 _TARGET = 0.45  # and what it is brought down to

@@ -1,7 +1,5 @@
 """Spans by OpenTelemetry's GenAI conventions. Prompts, arguments and results are in them only on request."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Typed output. The model gives it as a tool call, which every protocol allows beside other tools."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 
@@ -45,7 +43,7 @@ class OutputType:
         text = text.strip()
         try:
             data = msgspec.json.decode(_FENCE.sub(r"\1", text))
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise ToolError("It is plain text, and not the JSON that was asked for.") from None
         return self.from_call(data) if isinstance(data, dict) else self._checked(data)
 

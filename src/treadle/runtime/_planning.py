@@ -1,7 +1,5 @@
 """The tools of one run: what the model is offered, and what is to be done with each call that it makes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +16,7 @@ from treadle.runtime._setup import Setup
 from treadle.tools._outcome import ToolError
 from treadle.tools._tool import Tool
 from treadle.tools._toolbox import Toolbox
+lazy from treadle.runtime._reading import reader
 
 _BY_CAUTION: tuple[Effect, ...] = ("read", "idempotent", "write", "destructive")
 _MOST_OFFERED = 60  # of a catalog's tools; the oldest give way
@@ -132,6 +131,4 @@ class Planner:
 
 
 def _reader() -> tuple[Tool[..., Any], Declaration]:
-    from treadle.runtime._reading import reader
-
     return reader()

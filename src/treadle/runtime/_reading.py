@@ -1,7 +1,5 @@
 """The tool that the loop offers once a result has been cut or put away."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

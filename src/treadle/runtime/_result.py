@@ -1,10 +1,8 @@
 """What a caller sees of a run. All of it is read from the log, and only when asked for."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
+from typing import Any, Literal, cast
 
 import msgspec
 from msgspec import Struct
@@ -16,12 +14,8 @@ from treadle.core._limits import Meter
 from treadle.core._messages import Outcome
 from treadle.core._state import Pause, Slot, State
 from treadle.models._prices import listed_cost
-
-if TYPE_CHECKING:
-    from treadle.journal._base import Journal
-    from treadle.journal._memory import MemoryLog
-
-Output = TypeVar("Output", covariant=True)
+lazy from treadle.journal._base import Journal
+lazy from treadle.journal._memory import MemoryLog
 
 # Rebuilds an output from its JSON, given the final tool that returned it, or None for a typed answer.
 Restore = Callable[[str | None, str], Any]
@@ -106,7 +100,7 @@ def answer_of(state: State) -> str:
     return state.answer or state.partial
 
 
-class Result(Generic[Output]):
+class Result[Output]:
     """A run as it stood when it stopped, or when it was read."""
 
     def __init__(

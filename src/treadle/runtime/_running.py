@@ -1,7 +1,5 @@
 """The calls that a run has in flight: waiting for them, and stopping them."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Iterable, Iterator
 

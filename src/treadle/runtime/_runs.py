@@ -1,7 +1,5 @@
 """Starting, resuming, reading and abandoning a run: everything around the driver that concerns ownership."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import time

@@ -1,11 +1,8 @@
 """Getting one reply: the budget's reservation, retries, and falling back to the next model."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time
-from typing import TYPE_CHECKING
 
 from treadle.core._errors import ModelError
 from treadle.core._events import Attempted, Reserved, Stopped
@@ -15,9 +12,7 @@ from treadle.models._model import Model, Prepared
 from treadle.models._prices import listed_cost
 from treadle.models._retry import MAX_WAIT_S, retry_delay_s
 from treadle.runtime._stream import Retrying
-
-if TYPE_CHECKING:
-    from treadle.runtime._driver import Driver
+lazy from treadle.runtime._driver import Driver
 
 IMAGE_TOKENS = 8_000  # a budget's allowance for one image
 

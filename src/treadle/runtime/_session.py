@@ -1,7 +1,5 @@
 """What an edge hands to the driver."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

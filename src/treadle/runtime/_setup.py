@@ -1,11 +1,9 @@
 """An agent's options, checked and made ready for the driver."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -22,9 +20,7 @@ from treadle.runtime._result import Pending
 from treadle.runtime._threads import in_worker
 from treadle.tools._context import Context
 from treadle.tools._toolbox import Toolbox, is_blocking
-
-if TYPE_CHECKING:
-    from treadle.runtime._calling import ToolRequest
+lazy from treadle.runtime._calling import ToolRequest
 
 Instructions = str | Callable[[Context[Any]], str | Awaitable[str]]
 Approver = Callable[[Pending, Context[Any]], Decision | Awaitable[Decision | None] | None]

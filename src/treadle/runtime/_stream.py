@@ -1,18 +1,16 @@
 """The streaming edge. A run starts no request or call while its reader is behind, or has left."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
-from typing import Any, Generic, Self, TypeAlias
+from typing import Any, Self
 
 from msgspec import Struct
 
 from treadle.core._exchange import Delta
 from treadle.runtime._blocking import Caller
-from treadle.runtime._result import CallRecord, Output, Result
+from treadle.runtime._result import CallRecord, Result
 
 
 class ToolStarted(Struct, frozen=True):
@@ -34,11 +32,11 @@ class Retrying(Struct, frozen=True):
     delay: float
 
 
-class Finished(Struct, Generic[Output], frozen=True):
+class Finished[Output](Struct, frozen=True):
     result: Result[Output]
 
 
-StreamEvent: TypeAlias = Delta | ToolStarted | ToolFinished | Retrying | Finished[Output]
+type StreamEvent[Output] = Delta | ToolStarted | ToolFinished | Retrying | Finished[Output]
 
 
 class Feed:
@@ -55,7 +53,7 @@ class Feed:
         self.news.set()
 
 
-class Stream(Generic[Output]):
+class Stream[Output]:
     """A run's events, as they happen. Leaving the loop or the `async with` block early cancels the run."""
 
     def __init__(self, run: Callable[[Feed], Coroutine[Any, Any, Result[Output]]]) -> None:
@@ -143,7 +141,7 @@ def _attach(result: Result[Any] | None, error: BaseException | None) -> None:
         error.result = result  # type: ignore[union-attr]
 
 
-class SyncStream(Generic[Output]):
+class SyncStream[Output]:
     """`Stream`, for a plain `for` loop or `with` block."""
 
     def __init__(self, run: Callable[[Feed, Caller], Coroutine[Any, Any, Result[Output]]]) -> None:

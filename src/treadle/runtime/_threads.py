@@ -4,8 +4,6 @@ There is no cap and they are daemons, unlike an executor's: a tool that hangs mu
 nor keep the process from exiting.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import contextvars

@@ -1,7 +1,5 @@
 """What runs that spend from one purse share: a batch, or an agent and its sub-agents."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 

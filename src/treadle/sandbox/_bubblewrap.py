@@ -1,7 +1,5 @@
 """Confinement on Linux: namespaces set up by bubblewrap, and a watch on what the command uses."""
 
-from __future__ import annotations
-
 import functools
 import glob
 import json

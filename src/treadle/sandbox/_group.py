@@ -1,7 +1,5 @@
 """Processes that end when we do, even if we are killed."""
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

@@ -1,7 +1,5 @@
 """Reaching a path in a tree that someone else may be changing."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress

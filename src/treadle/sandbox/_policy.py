@@ -1,7 +1,5 @@
 """What a command may do, and what a way of confining it has to offer."""
 
-from __future__ import annotations
-
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping

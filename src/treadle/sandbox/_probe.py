@@ -1,7 +1,5 @@
 """Finding this system's way of confining a command, and seeing that it really holds."""
 
-from __future__ import annotations
-
 import functools
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Running commands under one policy."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import os

@@ -1,7 +1,5 @@
 """Confinement on macOS, by `sandbox-exec`. It has not been run on a Mac; the probe decides if it is used."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import tempfile

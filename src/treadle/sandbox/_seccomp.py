@@ -1,7 +1,5 @@
 """A filter for the system calls that namespaces don't confine."""
 
-from __future__ import annotations
-
 import errno
 import os
 import platform

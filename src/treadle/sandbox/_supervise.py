@@ -1,7 +1,5 @@
 """Seeing one confined command through, within its limits."""
 
-from __future__ import annotations
-
 import os
 import selectors
 import threading

@@ -1,7 +1,5 @@
 """What in a tree must be hidden or kept from changing, under whichever name it is reached."""
 
-from __future__ import annotations
-
 import os
 import re
 import time
@@ -102,7 +100,7 @@ class Surveyor:
                 stamp = (status.st_ino, status.st_ctime_ns, status.st_mtime_ns)
                 if listing is None or listing.stamp != stamp:
                     listing = _list(folder, stamp, room)
-            except (FileNotFoundError, NotADirectoryError):
+            except FileNotFoundError, NotADirectoryError:
                 continue
             except OSError:  # a command could make it readable again, and find a .env in it
                 unlisted.add(folder)

@@ -1,7 +1,5 @@
 """Words for what an agent does now, beside what it did in a recorded run. Empty means no difference."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from treadle.core._events import CallFinished, Plan, Replied, Stopped

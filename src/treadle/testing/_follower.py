@@ -5,8 +5,6 @@ do there: `decide`, the planner, the budget, middleware and `approve=`. Only the
 crashes, races and waits come out as they were recorded. Models and tools are replaced by stand-ins.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Collection, Iterable
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """A recorded run as a regression test."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection
 from contextlib import suppress
@@ -13,14 +11,14 @@ from treadle.journal import open_journal
 from treadle.runtime import _runs as runs
 from treadle.runtime._agent import Agent
 from treadle.runtime._blocking import wait_for
-from treadle.runtime._result import Output, Result
+from treadle.runtime._result import Result
 from treadle.runtime._session import Session
 from treadle.testing._follower import Follower, Parted, Recording
 
 Ignorable = Literal["instructions", "declarations", "middleware"]
 
 
-def replay(
+def replay[Output](
     agent: Agent[Output],
     run: Result[Any] | str,
     *,

@@ -1,7 +1,5 @@
 """A model that says what it is told to."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import deque

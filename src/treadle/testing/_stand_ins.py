@@ -1,7 +1,5 @@
 """What a replay puts in the place of tools and models, so that neither is ever called."""
 
-from __future__ import annotations
-
 import copy
 from contextlib import suppress
 from typing import Any

@@ -36,7 +36,7 @@ def now(timezone: str | None = None) -> str:
     """
     try:
         moment = datetime.now(ZoneInfo(timezone)) if timezone else datetime.now().astimezone()
-    except (ZoneInfoNotFoundError, ValueError, OSError):
+    except ZoneInfoNotFoundError, ValueError, OSError:
         raise ToolError(
             f"{timezone!r:.80} is no known time zone. Give an IANA name, such as Asia/Tokyo, or leave it out."
         ) from None

@@ -1,7 +1,5 @@
 """Hundreds or thousands of tools, of which the model is shown only those that it may need."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -84,6 +82,6 @@ class Catalog(Searchable):
                 return "No tool matches. Try other words for the action and for what it acts on."
             names = context._host.offer(tools)
             summaries = (shorten(" ".join(tool.description.split()), 200) for tool in tools)
-            return "\n".join(["You can now call:", *map("{}: {}".format, names, summaries)])
+            return "\n".join(["You can now call:", *map("{}: {}".format, names, summaries, strict=True)])
 
         return Tool(find_tools, {"effect": "read"})

@@ -1,7 +1,5 @@
 """One tool with which the model calls many: it writes a program, and only the program's output comes back."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property

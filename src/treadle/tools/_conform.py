@@ -4,8 +4,6 @@ It settles types, names and choices, and is the only place where a value is conv
 if the value has one meaning. What else a schema or a hint demands is left to jsonschema-rs or pydantic.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence

@@ -1,21 +1,10 @@
 """What a tool can know of the run that calls it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from typing_extensions import TypeVar
-
-    from treadle.tools._tool import Tool
-
-    Deps = TypeVar("Deps", default=Any, covariant=True)
-else:
-    from typing import TypeVar
-
-    Deps = TypeVar("Deps", covariant=True)
+lazy from treadle.tools._tool import Tool
 
 
 class Host(Protocol):
@@ -32,7 +21,7 @@ class Host(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Context(Generic[Deps]):
+class Context[Deps = Any]:
     """A parameter of this type is hidden from the model. Outside a call, the last two fields are empty."""
 
     deps: Deps = field(repr=False)

@@ -1,7 +1,5 @@
 """Tools for the files of one workspace."""
 
-from __future__ import annotations
-
 import os
 import re
 import threading

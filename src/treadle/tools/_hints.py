@@ -1,14 +1,13 @@
 """From type hints to JSON Schema. Hints for JSON's own types need no pydantic, which is slow to load."""
 
-from __future__ import annotations
-
 from enum import Enum
-from types import NoneType, UnionType
+from types import NoneType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from treadle.tools._conform import Schema
 from treadle.tools._outcome import as_json
 from treadle.tools._schema import Parameters
+lazy from treadle.tools._pydantic import describe
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
 
@@ -22,7 +21,7 @@ class Field(NamedTuple):
     description: str
 
 
-REQUIRED: Any = object()
+REQUIRED = sentinel("REQUIRED")
 
 
 class _NotPlain(Exception):
@@ -35,8 +34,6 @@ def parameters_from(fields: list[Field], extras: Any | None) -> Parameters:
     try:
         schema = _plain_object(fields, extras)
     except _NotPlain:
-        from treadle.tools._pydantic import describe
-
         schema, finish = describe(fields, extras)
     for field in fields:
         if (described := schema["properties"].get(field.name)) is not None:
@@ -77,7 +74,7 @@ def _plain(hint: Any) -> Schema:
         return {"type": "array", "items": _plain(inner[0]) if inner else {}}
     if origin is dict and (not inner or inner[0] is str):
         return {"type": "object", "additionalProperties": (inner and _plain(inner[1])) or True}
-    if origin is Union or origin is UnionType:
+    if origin is Union:
         return {"anyOf": [_plain(each) for each in inner]}
     if origin is Literal and len(kinds := set(map(type, inner))) == 1:
         return {**_plain(kinds.pop()), "enum": list(inner)}

@@ -4,8 +4,6 @@ The job goes in on standard input, which then stays open so that the child notic
 comes back already rendered, so no value is lost for want of a way to pickle it.
 """
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import os

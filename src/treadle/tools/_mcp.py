@@ -1,7 +1,5 @@
 """The tools of MCP servers."""
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 import logging
@@ -11,18 +9,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
+
+lazy from mcp import types
 
 from treadle.core._errors import ConfigError, missing_extra
 from treadle.core._events import Effect
 from treadle.tools._mcp_config import Http, ServerSpec, Stdio, read_config
 from treadle.tools._options import several
 from treadle.tools._tool import Tool, Toolset, tool
-
-if TYPE_CHECKING:
-    from mcp import types
-
-    from treadle.tools._mcp_server import Server
+lazy from treadle.tools._mcp_results import read_result
+lazy from treadle.tools._mcp_server import Server  # the SDK takes most of a second to import
 
 StrPath = str | os.PathLike[str]
 
@@ -128,8 +125,6 @@ class MCP(Toolset):
         return repr((server.spec, self._only and sorted(self._only)))
 
     def _list(self) -> dict[Tool[..., Any], Server]:
-        from treadle.tools._mcp_server import Server  # the SDK takes most of a second to import
-
         self._servers = [Server(spec) for spec in self._specs]
         listings = [server.list_tools() for server in self._servers]
         found = [
@@ -168,8 +163,6 @@ class _Remote:
     server: Server = field(compare=False)
 
     async def __call__(self, /, **arguments: Any) -> Any:
-        from treadle.tools._mcp_results import read_result
-
         return read_result(await asyncio.wrap_future(self.server.call(self.name, arguments)))
 
 

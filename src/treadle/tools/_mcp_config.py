@@ -1,7 +1,5 @@
 """How to reach an MCP server, and reading that from an `mcpServers` file."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

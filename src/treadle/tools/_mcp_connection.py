@@ -1,7 +1,5 @@
 """One life of an MCP server: from the handshake until it is stopped or lost."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import subprocess

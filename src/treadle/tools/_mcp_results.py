@@ -1,7 +1,5 @@
 """An MCP tool's result, as text and pictures for the model."""
 
-from __future__ import annotations
-
 import base64
 import json
 from contextlib import suppress
@@ -44,7 +42,7 @@ def _picture(encoded: str) -> Image | None:
     """Judged by its bytes, since a vendor refuses the whole request over one mislabelled picture."""
     try:
         return Image(base64.b64decode(encoded))
-    except (ValueError, ConfigError):
+    except ValueError, ConfigError:
         return None
 
 

@@ -1,7 +1,5 @@
 """An MCP server that any thread or event loop may call, and that is started again when it is lost."""
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import functools
@@ -11,7 +9,7 @@ import weakref
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx2
 from mcp import Client, MCPError, types
@@ -21,8 +19,6 @@ from treadle.core._errors import ConfigError
 from treadle.tools._mcp_config import ServerSpec
 from treadle.tools._mcp_connection import Connection, explain, watch_responses
 from treadle.tools._outcome import OutcomeUnknown, ToolError
-
-T = TypeVar("T")
 
 MAX_TOOLS = 50_000
 _CHECK_S = 2
@@ -53,7 +49,7 @@ def _hub() -> _Hub:
         return _hub_of(os.getpid())
 
 
-def _submit(work: Coroutine[Any, Any, T]) -> Future[T]:
+def _submit[T](work: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(work, _hub().loop)
 
 

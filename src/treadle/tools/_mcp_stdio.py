@@ -4,8 +4,6 @@ The SDK's own leaves the server running if we are killed, takes a line of any le
 for each stray one, and misses the server's death while a child of it holds the pipe.
 """
 
-from __future__ import annotations
-
 import asyncio
 import json
 import os
@@ -150,5 +148,5 @@ def _parse(line: bytes) -> SessionMessage | None:
         # Unlike pydantic's parser, this one takes the half characters of text that JavaScript has cut.
         fields = json.loads(line.decode("utf-8-sig", errors="replace"))
         return SessionMessage(jsonrpc_message_adapter.validate_python(fields, by_name=False))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None

@@ -1,16 +1,10 @@
 """Checks on the options of the ready-made tools, where a slip could loosen a guard."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterable
-from typing import TypeVar
 
 from treadle.core._errors import ConfigError
-
-T = TypeVar("T")
-Number = TypeVar("Number", int, float)
 
 
 def flag(name: str, value: bool) -> bool:
@@ -19,13 +13,13 @@ def flag(name: str, value: bool) -> bool:
     return value
 
 
-def positive(name: str, value: Number) -> Number:
+def positive[Number: (int, float)](name: str, value: Number) -> Number:
     if type(value) not in (int, float) or not 0 < value < math.inf:
         raise ConfigError(f"`{name}` is a number above 0, not {value!r}.")
     return value
 
 
-def several(name: str, values: Iterable[T]) -> list[T]:
+def several[T](name: str, values: Iterable[T]) -> list[T]:
     if isinstance(values, str | os.PathLike) or not isinstance(values, Iterable):
         raise ConfigError(f"`{name}` is a list. For one item, write [{values!r}].")
     return list(values)

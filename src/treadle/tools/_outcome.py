@@ -1,7 +1,5 @@
 """What a call came to, in words for the model: its value, or its failure."""
 
-from __future__ import annotations
-
 import base64
 import dataclasses
 import math
@@ -12,6 +10,7 @@ from enum import Enum
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+lazy from decimal import Decimal
 
 import msgspec
 
@@ -146,8 +145,6 @@ def _number(value: float) -> float | str:
         return int(value)
     if bits > _MAX_SPELT_BITS:
         return f"[an integer of about {round(bits * math.log10(2)):,} digits]"
-    from decimal import Decimal
-
     return str(Decimal(value))
 
 
@@ -203,7 +200,7 @@ def describe_failure(error: BaseException) -> str:
         if isinstance(error, BaseExceptionGroup):
             return "; ".join(map(describe_failure, error.exceptions))
         text = clean_text(str(error))
-    except (Exception, SystemExit):
+    except Exception, SystemExit:
         text = ""
     if isinstance(error, ToolError) and text:
         return text

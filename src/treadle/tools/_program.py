@@ -1,7 +1,5 @@
 """One program of a model's, run by pydantic-monty in a worker process of its own."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import os

@@ -1,17 +1,10 @@
 """Hints that need pydantic: models, dataclasses, enums, dates, constraints and the like."""
 
-from __future__ import annotations
-
-import sys
-import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, NotRequired, TypedDict
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
-from typing_extensions import TypedDict
 
 from treadle.tools._conform import Misfit, Schema
 from treadle.tools._hints import REQUIRED, Field, has_pydantic_default
@@ -20,7 +13,6 @@ from treadle.tools._schema import Finish
 from treadle.wire._schemas import map_subschemas
 
 _MAX_REPEATED_CHARS = 1000
-_building = threading.RLock()
 
 
 class _Untitled(GenerateJsonSchema):
@@ -31,27 +23,6 @@ class _Untitled(GenerateJsonSchema):
 
     def sort(self, value: Schema, parent_key: str | None = None) -> Schema:
         return value
-
-
-@contextmanager
-def _standard_typed_dicts() -> Iterator[None]:
-    """Let `typing.TypedDict` through on 3.11, where pydantic refuses it for want of inherited settings."""
-    if sys.version_info >= (3, 12):
-        yield
-        return
-    from pydantic._internal import _generate_schema
-
-    with _building:
-        before, _generate_schema._SUPPORTS_TYPEDDICT = _generate_schema._SUPPORTS_TYPEDDICT, True
-        try:
-            yield
-        finally:
-            _generate_schema._SUPPORTS_TYPEDDICT = before
-
-
-def adapter_for(hint: Any) -> TypeAdapter[Any]:
-    with _standard_typed_dicts():
-        return TypeAdapter(hint)
 
 
 def describe(fields: list[Field], extras: Any | None) -> tuple[Schema, Finish]:
@@ -117,7 +88,7 @@ def _adapter(fields: list[Field], extras: Any | None) -> TypeAdapter[Any]:
             hints[field.name] = field.hint if field.default is REQUIRED else NotRequired[field.hint]
     options = {"closed": True} if extras is None else {"extra_items": extras}
     arguments = TypedDict("Arguments", hints, **options)  # type: ignore[misc]
-    return adapter_for(arguments)
+    return TypeAdapter(arguments)
 
 
 def _inlined(root: Schema) -> Schema:

@@ -1,7 +1,5 @@
 """Keyword search over tools: BM25F on the stemmed words of their names, descriptions and parameters."""
 
-from __future__ import annotations
-
 import heapq
 import math
 import re

@@ -1,11 +1,10 @@
 """What a tool takes: its JSON Schema, and the way from a model's arguments to its function's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
+lazy import jsonschema_rs
 
 from treadle.core._errors import ConfigError
 from treadle.core._exchange import Declaration
@@ -63,8 +62,6 @@ class Parameters:
 
 
 def _full_validator(schema: Schema) -> Finish:
-    import jsonschema_rs
-
     options: dict[str, Any] = {"validate_formats": False, "offline": True, "mask": "the value"}
     try:
         validator = jsonschema_rs.validator_for(schema, **options)

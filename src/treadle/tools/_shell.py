@@ -1,7 +1,5 @@
 """The `shell` tool: commands in a sandbox."""
 
-from __future__ import annotations
-
 import math
 import os
 import shlex

@@ -1,15 +1,12 @@
 """Reading a function: which parameters the model fills in, what they are, and how to call it."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import re
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from annotationlib import Format, get_annotations
+from collections.abc import Iterator
 from inspect import Parameter
-from types import FunctionType, MethodType, SimpleNamespace, UnionType
+from types import FunctionType, MethodType
 from typing import (
     Annotated,
     Any,
@@ -25,7 +22,10 @@ from typing import (
 )
 from weakref import WeakKeyDictionary
 
+lazy import docstring_parser
+
 from treadle.core._errors import ConfigError
+from treadle.tools._annotations import names_context, resolve, unresolved_signature
 from treadle.tools._context import Context
 from treadle.tools._hints import REQUIRED, Field, parameters_from
 from treadle.tools._schema import Parameters
@@ -72,7 +72,7 @@ def signature_of(chain: list[Any], name: str) -> Signature:
     if not isinstance(core, FunctionType) or any(hasattr(layer, "__signature__") for layer in chain):
         return _read(chain, name)
     binding = tuple(
-        (len(layer.args), *layer.keywords)
+        (*(arg is functools.Placeholder for arg in layer.args), *layer.keywords)
         if isinstance(layer, functools.partial)
         else (type(layer) is MethodType, layer.__doc__)
         for layer in chain
@@ -89,13 +89,12 @@ def declared_signature(description: str, parameters: Parameters, function: Any) 
     """For a function whose schema is given: only its context and what is bound are read from it."""
     chain = layers(function)
     bound = _bound_names(chain)
-    contexts = []
-    annotations = getattr(chain[-1], "__annotations__", {})
-    for name, hint in annotations.items():
-        if "Context" in str(hint) and name != "return" and name not in bound:
-            with suppress(TypeError):
-                parameter = Parameter(name, Parameter.KEYWORD_ONLY, annotation=hint)
-                contexts += [name] if _is_context(_hint(parameter, chain[-1])) else []
+    annotations = get_annotations(chain[-1], format=Format.FORWARDREF)
+    contexts = [
+        name
+        for name, hint in annotations.items()
+        if name != "return" and name not in bound and names_context(hint, chain[-1])
+    ]
     reserved = frozenset([*bound, *contexts])
     if hidden := reserved & parameters.schema.get("properties", {}).keys():
         schema = dict(parameters.schema)
@@ -118,7 +117,7 @@ def _read(chain: list[Any], name: str) -> Signature:
 
 def _read_parameters(chain: list[Any]) -> Signature:
     bound = _bound_names(chain)
-    own = [each for each in inspect.signature(chain[0]).parameters.values() if each.name not in bound]
+    own = [each for each in unresolved_signature(chain[0]).parameters.values() if each.name not in bound]
     needs_instance = bool(own) and _is_instance(own[0], chain)
     description, notes = _read_docstring(_docstring(chain))
     fields: list[Field] = []
@@ -129,7 +128,7 @@ def _read_parameters(chain: list[Any]) -> Signature:
                 f"a model passes arguments by name, so it can't fill *{parameter.name}. "
                 "Take a list instead or, in a decorator, use functools.wraps"
             )
-        hint = _hint(parameter, chain[-1])
+        hint = Context if names_context(parameter.annotation, chain[-1]) else _hint(parameter, chain[-1])
         default = REQUIRED if parameter.default is Parameter.empty else parameter.default
         if parameter.kind is Parameter.POSITIONAL_ONLY:
             positional.append((parameter.name, default))
@@ -137,12 +136,12 @@ def _read_parameters(chain: list[Any]) -> Signature:
             fields += _unpacked(get_args(hint)[0], notes, bound)
         elif parameter.kind is Parameter.VAR_KEYWORD:
             extras = hint
-        elif _is_context(hint):
+        elif hint is Context:
             contexts.append(parameter.name)
         else:
             fields.append(Field(parameter.name, hint, default, notes.get(parameter.name, "")))
     shown = {field.name for field in fields}
-    hidden = {*bound, *contexts, *inspect.signature(chain[-1]).parameters} - shown
+    hidden = {*bound, *contexts, *unresolved_signature(chain[-1]).parameters} - shown
     hidden -= {each.name for each in own if each.kind is Parameter.VAR_KEYWORD}
     # A note on several parameters at once, or on **kwargs, has no place in the schema.
     if unplaced := [f"{name}: {note}" for name, note in notes.items() if name not in shown | hidden]:
@@ -180,52 +179,19 @@ def _hint(parameter: Parameter, function: Any) -> Any:
     if hint is Parameter.empty:
         return Any
     try:
-        # The type of a context's deps is often imported only for type checkers, and we have no use for it.
-        if isinstance(hint, str) and (generic := re.match(r"([\w.]*Context)\[", hint)):
-            hint = Context if resolve(generic[1], function) is Context else hint
         hint = resolve(hint, function)
     except Exception as error:
         raise TypeError(
-            f"the hint of {parameter.name!r}, {hint!r}, can't be resolved ({error}). "
+            f"the hint of {parameter.name!r} can't be resolved ({error}). "
             "Define or import that name before the tool, and outside `if TYPE_CHECKING`"
         ) from None
+    if isinstance(parameter.default, sentinel) and get_origin(hint) is Union:  # it stands for "left out"
+        return Union[*(each for each in get_args(hint) if each is not parameter.default)]
     if parameter.default is not None or hint is Any:
         return hint
     if get_origin(hint) is Annotated:
         return Annotated[Optional[hint.__origin__], *hint.__metadata__]  # noqa: UP045
     return Optional[hint]  # noqa: UP045
-
-
-def resolve(hint: Any, function: Callable[..., Any]) -> Any:
-    """The hint with its strings evaluated, in the scope where the function was defined."""
-    if type(hint) is type:
-        return hint
-    module = sys.modules.get(getattr(function, "__module__", ""))
-    names = getattr(function, "__globals__", None) or getattr(module, "__dict__", {})
-    holder = SimpleNamespace(__annotations__={"hint": hint})
-    try:
-        return get_type_hints(holder, names, {}, include_extras=True)["hint"]
-    except NameError:
-        local = {name: value for scope in _enclosing_scopes(function) for name, value in scope.items()}
-        return get_type_hints(holder, names, local, include_extras=True)["hint"]
-
-
-def _enclosing_scopes(function: Callable[..., Any]) -> Iterator[dict[str, Any]]:
-    """The variables of the functions and class bodies around a definition that are still running."""
-    frames, frame = [], inspect.currentframe()
-    while frame is not None:
-        around = function.__qualname__.startswith(frame.f_code.co_qualname + ".")
-        if around and frame.f_globals.get("__name__") == function.__module__:
-            frames.append(frame)
-        frame = frame.f_back
-    return (frame.f_locals for frame in reversed(frames))
-
-
-def _is_context(hint: Any) -> bool:
-    origin = get_origin(hint) or hint
-    if origin is Annotated or origin is Union or origin is UnionType:
-        return any(map(_is_context, get_args(hint)))
-    return origin is Context
 
 
 def _docstring(chain: list[Any]) -> str:
@@ -240,8 +206,6 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     """The description of the tool, and those of its parameters."""
     if not re.search(_DOCUMENTS_PARAMETERS, text):
         return text, {}
-    import docstring_parser
-
     parsed = docstring_parser.parse("\n" + text)
     notes = {each.arg_name: " ".join(each.description.split()) for each in parsed.params if each.description}
     if not notes:

@@ -1,7 +1,5 @@
 """The `query` tool: questions to a SQLite database, which can't change it."""
 
-from __future__ import annotations
-
 import atexit
 import json
 import os

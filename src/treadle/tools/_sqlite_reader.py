@@ -5,8 +5,6 @@ at. So queries run, one at a time, in a process that can be capped and ended. Ea
 and so sees nothing of the one before.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import json
 import sqlite3

@@ -1,7 +1,5 @@
 """Tools as the Python functions that a model's program sees."""
 
-from __future__ import annotations
-
 import builtins
 import keyword
 import re

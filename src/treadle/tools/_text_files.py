@@ -1,12 +1,12 @@
 """Reading, searching and editing text, however its lines end."""
 
-from __future__ import annotations
-
 import codecs
 import io
 import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
+
+lazy import re2  # type: ignore[import-untyped]
 
 from treadle.tools._outcome import ToolError
 
@@ -45,8 +45,6 @@ def read_lines(file: BinaryIO, first: int, last: int | None) -> str:
 
 def compile_pattern(pattern: str) -> Any:
     """With RE2, which takes linear time on any pattern. Python's own engine can take years, unstoppably."""
-    import re2  # type: ignore[import-untyped]
-
     options = re2.Options()
     options.log_errors, options.never_nl, options.never_capture = False, True, True
     try:

@@ -4,12 +4,9 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+def in_thread[T](work: Callable[[], T]) -> asyncio.Future[T]:
     """Start `work` now. It isn't told of a cancellation, and doesn't keep the process alive."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()

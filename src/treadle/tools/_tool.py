@@ -1,14 +1,12 @@
 """A function, with what a model and a run need to know of it."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from types import AsyncGeneratorType, GeneratorType, MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, get_args, overload
+from typing import Any, Concatenate, Self, TypedDict, Unpack, get_args, overload
 
 import msgspec
 
@@ -16,15 +14,13 @@ from treadle.core._errors import ConfigError
 from treadle.core._events import Effect
 from treadle.core._exchange import Declaration
 from treadle.core._messages import clean_text
+from treadle.tools._annotations import resolve, unresolved_signature
 from treadle.tools._conform import Misfit
 from treadle.tools._context import Context
 from treadle.tools._outcome import MAX_ITEMS, ToolError, as_json, describe_failure, drain
 from treadle.tools._schema import read_declaration
-from treadle.tools._signature import Signature, declared_signature, layers, resolve, signature_of
-
-P = ParamSpec("P")
-Q = ParamSpec("Q")
-R = TypeVar("R")
+from treadle.tools._signature import Signature, declared_signature, layers, signature_of
+lazy from treadle.tools._isolate import check_portable, run_isolated
 
 Validated = dict[str, Any]
 """Arguments as the function takes them."""
@@ -55,7 +51,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
-class Tool(Generic[P, R]):
+class Tool[**P, R]:
     """Made by `tool`, `Tool.from_schema` or `Tool.routed`. Calling it calls the function, unchecked."""
 
     _options: Options
@@ -103,12 +99,10 @@ class Tool(Generic[P, R]):
         self.__doc__ = chain[-1].__doc__
         self.__module__ = getattr(chain[-1], "__module__", None) or __name__
         if self.isolate and not binding:
-            from treadle.tools._isolate import check_portable
-
             check_portable(function, self.name)
 
     @staticmethod
-    def from_schema(declaration: Any, fn: Callable[Q, R], **options: Unpack[Options]) -> Tool[Q, R]:
+    def from_schema[**Q](declaration: Any, fn: Callable[Q, R], **options: Unpack[Options]) -> Tool[Q, R]:
         """A tool that calls `fn(**arguments)`, from an OpenAI, Anthropic, Gemini or MCP declaration."""
         name, description, parameters = read_declaration(declaration)
         if isinstance(fn, Tool):
@@ -137,7 +131,7 @@ class Tool(Generic[P, R]):
     @overload
     def __get__(self, instance: None, owner: type) -> Self: ...
     @overload
-    def __get__(self: Tool[Concatenate[Any, Q], R], instance: object, owner: type) -> Tool[Q, R]: ...
+    def __get__[**Q](self: Tool[Concatenate[Any, Q], R], instance: object, owner: type) -> Tool[Q, R]: ...
     def __get__(self, instance: object, owner: type) -> Tool[..., R]:
         function: Any = self.__wrapped__
         if instance is None or not self._signature.needs_instance:
@@ -187,8 +181,6 @@ class Tool(Generic[P, R]):
         return call_through(self.__wrapped__, args, validated)
 
     async def _invoke_isolated(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        from treadle.tools._isolate import run_isolated
-
         rendered = await run_isolated(self.__wrapped__, args, kwargs)
         if rendered.images:
             return rendered
@@ -198,7 +190,7 @@ class Tool(Generic[P, R]):
 
     def return_hint(self) -> Any:
         """Resolved only now, since most tools' is never needed. Raises whatever evaluating it does."""
-        hint = inspect.signature(self.__wrapped__).return_annotation
+        hint = unresolved_signature(self.__wrapped__).return_annotation
         return Any if hint is inspect.Signature.empty else resolve(hint, layers(self.__wrapped__)[-1])
 
     def restore(self, json_text: str) -> Any:
@@ -208,9 +200,9 @@ class Tool(Generic[P, R]):
             hint = self.return_hint()
             if hint is Any or hint is type(plain):
                 return plain
-            from treadle.tools._pydantic import adapter_for
+            from pydantic import TypeAdapter
 
-            return adapter_for(hint).validate_json(json_text, strict=False, by_name=True)
+            return TypeAdapter(hint).validate_json(json_text, strict=False, by_name=True)
         except Exception:  # the code may have changed since the result was stored
             return plain
 
@@ -232,15 +224,15 @@ class _Decorator:
     def __init__(self, options: Options) -> None:
         self._options = options
 
-    def __call__(self, fn: Callable[P, R]) -> Tool[P, R]:
+    def __call__[**P, R](self, fn: Callable[P, R]) -> Tool[P, R]:
         return Tool(fn, self._options)
 
 
 @overload
-def tool(fn: Callable[P, R], **options: Unpack[Options]) -> Tool[P, R]: ...
+def tool[**P, R](fn: Callable[P, R], **options: Unpack[Options]) -> Tool[P, R]: ...
 @overload
 def tool(fn: None = None, **options: Unpack[Options]) -> _Decorator: ...
-def tool(fn: Callable[P, R] | None = None, **options: Unpack[Options]) -> Tool[P, R] | _Decorator:
+def tool[**P, R](fn: Callable[P, R] | None = None, **options: Unpack[Options]) -> Tool[P, R] | _Decorator:
     """Make a function a tool, as a call or a decorator. Given a tool, copy it with these options changed.
 
     Args:

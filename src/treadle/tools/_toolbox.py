@@ -1,13 +1,12 @@
 """The tools of one agent, each under a name that every vendor accepts."""
 
-from __future__ import annotations
-
 import re
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
+lazy from difflib import get_close_matches
 
 import msgspec
 
@@ -165,8 +164,6 @@ class Toolbox:
 
     def unknown_tool_message(self, name: str, offered: Iterable[str] = ()) -> str:
         """`offered` names the catalogs' tools that the model has been told of."""
-        from difflib import get_close_matches
-
         name = shorten(name)
         known = [each.name for each in self.declarations]
         known += [self._wire_names.get(each, each) for each in offered]

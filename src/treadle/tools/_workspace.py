@@ -1,7 +1,5 @@
 """A folder that no path leads out of, and the only way in which `Files` touches the disk."""
 
-from __future__ import annotations
-
 import os
 import secrets
 import stat

@@ -1,7 +1,5 @@
 """Tool calls: reading their arguments without guessing, and giving them names and ids that a vendor takes."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math

@@ -4,8 +4,6 @@ A body is `head + messages + tail`. All that may change from step to step is in 
 starts with the bytes of the last, and the vendor's prompt cache hits.
 """
 
-from __future__ import annotations
-
 import re
 from abc import ABC, abstractmethod
 from base64 import b64encode

@@ -1,7 +1,5 @@
 """What a vendor's error means: whether waiting, a shorter conversation or nothing at all can mend it."""
 
-from __future__ import annotations
-
 import json
 import re
 from typing import Any, Literal
@@ -103,7 +101,7 @@ def _innermost(body: Any) -> Json:
         if isinstance(body, str):
             try:
                 body = json.loads(body)
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 break
         elif isinstance(body, list) and body:
             body = body[0]

@@ -1,7 +1,5 @@
 """Putting streamed openai-chat calls together, from servers that leave out or reuse ids and indexes."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 
@@ -49,7 +47,7 @@ class Draft:
             return False
         try:
             json.loads(self.arguments())
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return False
         return True
 

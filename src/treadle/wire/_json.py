@@ -1,7 +1,5 @@
 """JSON as servers really write it, and as the strictest of them reads it."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

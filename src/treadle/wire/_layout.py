@@ -4,8 +4,6 @@ Its slots are `["text", length, extras]`, `["call", None, extras]` or `["opaque"
 Text and calls stay on the message, where the runtime and middleware may change them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

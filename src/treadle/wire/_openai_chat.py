@@ -1,7 +1,5 @@
 """OpenAI's Chat Completions, which most other servers speak too."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """OpenAI's Responses, used statelessly: the vendor stores nothing, and gets its reasoning back encrypted."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """Reading a response, streamed or plain, and judging whether it holds a whole reply."""
 
-from __future__ import annotations
-
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

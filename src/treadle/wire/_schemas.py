@@ -1,7 +1,5 @@
 """Tool schemas, in a form that vendors accept. Arguments are still validated against the original."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Server-sent events, read the same however the bytes are divided."""
 
-from __future__ import annotations
-
 from treadle.wire._json import encode
 
 

@@ -1,7 +1,5 @@
 """Noticing a tool call that arrived as text, because the server did not parse the model's markup."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence
@@ -46,7 +44,7 @@ def _is_one_code_block(text: str) -> bool:
 def _opens_with_bare_call(text: str, tools: Sequence[Declaration]) -> bool:
     try:
         value, _ = json.JSONDecoder().raw_decode(text)  # further calls may follow
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
     call = value[0] if isinstance(value, list) and value else value
     if isinstance(call, dict):

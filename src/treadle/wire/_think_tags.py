@@ -1,7 +1,5 @@
 """Reasoning that opens a reply's text in `<think>` tags, from a server that doesn't split it out itself."""
 
-from __future__ import annotations
-
 _OPEN, _CLOSE = "<think>", "</think>"
 
 
