@@ -50,7 +50,8 @@ def test_a_python_in_a_read_folder_is_on_the_path(workspace):
     done = sh(
         workspace, "python3 -c 'import msgspec, sys; print(sys.prefix)'", read=[sys.prefix, sys.base_prefix]
     )
-    assert done.result == f"{os.path.realpath(sys.prefix)}\n"
+    # Python warns first that the checkout, which an editable install points to, is out of sight.
+    assert done.result.splitlines()[-1] == os.path.realpath(sys.prefix)
 
 
 def test_a_read_folder_is_readable_by_the_name_it_was_given_and_never_writable(workspace, tmp_path):
