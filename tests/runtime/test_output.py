@@ -77,12 +77,13 @@ def test_an_answer_given_beside_a_call_that_failed_is_asked_for_again(stage):
 def test_a_type_checker_knows_the_output(tmp_path):
     (tmp_path / "user.py").write_text(
         "from typing import assert_type\n"
-        "from treadle import Agent, Context, Finished\n"
+        "from treadle import Agent, Context, Finished, Result\n"
         "assert_type(Agent('local').run_sync('').output, str)\n"
         "assert_type(Agent('local', output=list[int]).replace().run_sync('').output, list[int])\n"
         "for event in Agent('local', output=int).stream_sync(''):\n"
         "    if isinstance(event, Finished):\n"
         "        assert_type(event.result.output, int)\n"
+        "anything: Result[object] = Agent('local').run_sync('')\n"
         "def look(context: Context[bytes]) -> None:\n"
         "    assert_type(context.deps, bytes)\n"
     )
