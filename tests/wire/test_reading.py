@@ -49,6 +49,15 @@ def test_a_stream_reads_the_same_however_it_is_framed_and_divided(protocol, newl
         assert read(model, data[:at], data[at:])[0] == expected
 
 
+@pytest.mark.parametrize("odd", [b"\ndata: ", b"\rdata: ", b"\n: comment\ndata: ", b""])
+@pytest.mark.parametrize("place", range(5))
+def test_one_odd_event_in_a_burst_of_plain_ones_is_read_like_the_rest(place, odd):
+    deltas = [*(chunk({"content": letter}) for letter in "abcd"), chunk({"content": "e"}, "stop")]
+    events = [b"data: " + json.dumps(delta).encode() for delta in deltas]
+    events[place] = events[place].replace(b"[", b"[" + odd)
+    assert decode("openai-chat", b"\n\n".join([*events, b"data: [DONE]", b""])).message.text == "abcde"
+
+
 @every_protocol
 @both_ways
 def test_a_response_cut_at_any_byte_is_a_passing_fault_or_already_whole(protocol, stream):

@@ -16,6 +16,14 @@ class EventParser:
         self.stray = bytearray()  # lines that are no field: Gemini reports some errors as bare JSON
 
     def feed(self, chunk: bytes) -> list[bytes]:
+        # Within a burst, most servers' events are one line each, and so need no reading line by line.
+        first, *middle = chunk.split(b"\n\ndata:")
+        if len(middle) > 1 and b"\r" not in chunk and b"\n" not in b"".join(middle[:-1]):
+            last = middle.pop()
+            return self._read(first + b"\n\n") + middle + self._read(b"data:" + last)
+        return self._read(chunk)
+
+    def _read(self, chunk: bytes) -> list[bytes]:
         events = []
         data = self._data
         for line in self._lines(chunk):
