@@ -99,7 +99,7 @@ class Caller:
         return value  # type: ignore[return-value]
 
     def _begin(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        self._task = self.loop.create_task(_caught(coroutine))
+        self._task = self.loop.create_task(_caught(coroutine), eager_start=True)
         self._task.add_done_callback(self._inbox.put)
 
     def _cancel(self) -> None:

@@ -165,7 +165,7 @@ class SyncStream[Output]:
         raise StopIteration
 
     def _fill(self) -> bool:
-        if self._caller:
+        if self._caller and not self._stream._closed:
             try:
                 self._caller.wait_for(_take(self._stream, self._ready))
             except BaseException as error:
@@ -204,3 +204,7 @@ async def _take(stream: Stream[Any], ready: deque[StreamEvent[Any]]) -> None:
             await asyncio.sleep(0)  # for a quick tool's result
         ready.extend(events)
         events.clear()
+        task = stream._task
+        # An error waits for the next crossing, so that the events before it are read.
+        if task and task.done() and not (task.cancelled() or task.exception()) and await stream._fill():
+            ready.append(events.pop())
