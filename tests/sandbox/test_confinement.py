@@ -12,6 +12,7 @@ import pytest
 from support.needs import require
 from support.real_tools import git, use
 
+import treadle
 from treadle import ConfigError
 from treadle.tools import Shell
 
@@ -47,11 +48,10 @@ def test_node_starts_under_the_default_memory_limit(workspace):
 
 
 def test_a_python_in_a_read_folder_is_on_the_path(workspace):
-    done = sh(
-        workspace, "python3 -c 'import msgspec, sys; print(sys.prefix)'", read=[sys.prefix, sys.base_prefix]
-    )
-    # Python warns first that the checkout, which an editable install points to, is out of sight.
-    assert done.result.splitlines()[-1] == os.path.realpath(sys.prefix)
+    source = Path(treadle.__file__).parents[1]  # Python warns if an editable install's folder is hidden.
+    read = [sys.prefix, sys.base_prefix, source]
+    done = sh(workspace, "python3 -c 'import msgspec, sys; print(sys.prefix)'", read=read)
+    assert done.result == f"{os.path.realpath(sys.prefix)}\n"
 
 
 def test_a_read_folder_is_readable_by_the_name_it_was_given_and_never_writable(workspace, tmp_path):
