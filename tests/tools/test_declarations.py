@@ -161,6 +161,12 @@ def test_an_unusable_schema_is_an_error_at_definition(schema):
         raw(schema)
 
 
+@pytest.mark.parametrize("function", [None, "weather"])
+def test_a_declaration_with_no_function_is_an_error_at_definition(function):
+    with pytest.raises(ConfigError, match="A tool is made from a function"):
+        Tool.from_schema({"name": "f", "parameters": SCHEMA}, function)
+
+
 def test_a_declared_function_keeps_its_context_and_what_is_bound():
     def weather(city, days, context: Context):
         return [city, days, bool(context.call_id)]

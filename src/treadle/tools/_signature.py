@@ -89,7 +89,7 @@ def declared_signature(description: str, parameters: Parameters, function: Any) 
     """For a function whose schema is given: only its context and what is bound are read from it."""
     chain = layers(function)
     bound = _bound_names(chain)
-    annotations = get_annotations(chain[-1], format=Format.FORWARDREF)
+    annotations = get_annotations(chain[-1], format=Format.FORWARDREF) if callable(chain[-1]) else {}
     contexts = [
         name
         for name, hint in annotations.items()
