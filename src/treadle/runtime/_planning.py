@@ -40,14 +40,14 @@ class Planner:
         if self._declared_for != (key := (state.has_handles, tuple(state.offered))):
             always = [*box.declarations, *([output.declaration] if output else [])]
             found = [box.declaration(tool) for name in state.offered if (tool := box.find(name))]
-            declared = dict.fromkeys([*always, *found[-_MOST_OFFERED:], *([_reader()[1]] if key[0] else [])])
+            declared = dict.fromkeys([*always, *found[-_MOST_OFFERED:], *([reader()[1]] if key[0] else [])])
             most = min(model.max_tools or len(declared) for model in self._setup.models)
             self._declared, self._declared_for = tuple(declared)[:most], key
         return self._declared
 
     def _find(self, name: str) -> Tool[..., Any] | None:
         return self._box.find(name) or (
-            _reader()[0] if name == READ_TOOL and self._state.has_handles else None
+            reader()[0] if name == READ_TOOL and self._state.has_handles else None
         )
 
     def plan(self, reply: Reply) -> Replied:
@@ -128,7 +128,3 @@ class Planner:
             )
             if new != old:
                 yield Replanned(slot.index, new)
-
-
-def _reader() -> tuple[Tool[..., Any], Declaration]:
-    return reader()

@@ -25,15 +25,15 @@ def resolve(hint: Any, function: Callable[..., Any]) -> Any:
         return _evaluate(hint, function, _local_names(function), Format.VALUE)
 
 
-def names_context(hint: Any, function: Callable[..., Any]) -> bool:
-    """Whether this is a `Context`. The type of its deps need not resolve, since we have no use for it."""
+def resolve_parameter(hint: Any, function: Callable[..., Any]) -> Any:
+    """`resolve`, with plain `Context` for any spelling of one. The type of its deps need not exist."""
     try:
-        try:
-            return _is_context(resolve(hint, function))
-        except NameError:
-            return _is_context(_evaluate(hint, function, _local_names(function), Format.FORWARDREF))
-    except Exception:  # a hint is any expression
-        return False
+        hint = resolve(hint, function)
+    except NameError:
+        if _is_context(_evaluate(hint, function, _local_names(function), Format.FORWARDREF)):
+            return Context
+        raise
+    return Context if _is_context(hint) else hint
 
 
 def _is_context(hint: Any) -> bool:

@@ -5,6 +5,7 @@ import inspect
 import re
 from annotationlib import Format, get_annotations
 from collections.abc import Iterator
+from contextlib import suppress
 from inspect import Parameter
 from types import FunctionType, MethodType
 from typing import (
@@ -25,7 +26,7 @@ from weakref import WeakKeyDictionary
 lazy import docstring_parser
 
 from treadle.core._errors import ConfigError
-from treadle.tools._annotations import names_context, resolve, unresolved_signature
+from treadle.tools._annotations import resolve_parameter, unresolved_signature
 from treadle.tools._context import Context
 from treadle.tools._hints import REQUIRED, Field, parameters_from
 from treadle.tools._schema import Parameters
@@ -90,11 +91,11 @@ def declared_signature(description: str, parameters: Parameters, function: Any) 
     chain = layers(function)
     bound = _bound_names(chain)
     annotations = get_annotations(chain[-1], format=Format.FORWARDREF) if callable(chain[-1]) else {}
-    contexts = [
-        name
-        for name, hint in annotations.items()
-        if name != "return" and name not in bound and names_context(hint, chain[-1])
-    ]
+    contexts = []
+    for name, hint in annotations.items():
+        with suppress(Exception):  # the schema is given, so no other hint needs to resolve
+            if name != "return" and name not in bound and resolve_parameter(hint, chain[-1]) is Context:
+                contexts.append(name)
     reserved = frozenset([*bound, *contexts])
     if hidden := reserved & parameters.schema.get("properties", {}).keys():
         schema = dict(parameters.schema)
@@ -128,7 +129,7 @@ def _read_parameters(chain: list[Any]) -> Signature:
                 f"a model passes arguments by name, so it can't fill *{parameter.name}. "
                 "Take a list instead or, in a decorator, use functools.wraps"
             )
-        hint = Context if names_context(parameter.annotation, chain[-1]) else _hint(parameter, chain[-1])
+        hint = _hint(parameter, chain[-1])
         default = REQUIRED if parameter.default is Parameter.empty else parameter.default
         if parameter.kind is Parameter.POSITIONAL_ONLY:
             positional.append((parameter.name, default))
@@ -179,7 +180,7 @@ def _hint(parameter: Parameter, function: Any) -> Any:
     if hint is Parameter.empty:
         return Any
     try:
-        hint = resolve(hint, function)
+        hint = resolve_parameter(hint, function)
     except Exception as error:
         raise TypeError(
             f"the hint of {parameter.name!r} can't be resolved ({error}). "
@@ -187,7 +188,7 @@ def _hint(parameter: Parameter, function: Any) -> Any:
         ) from None
     if isinstance(parameter.default, sentinel) and get_origin(hint) is Union:  # it stands for "left out"
         return Union[*(each for each in get_args(hint) if each is not parameter.default)]
-    if parameter.default is not None or hint is Any:
+    if parameter.default is not None or hint is Any or hint is Context:
         return hint
     if get_origin(hint) is Annotated:
         return Annotated[Optional[hint.__origin__], *hint.__metadata__]  # noqa: UP045

@@ -9,6 +9,7 @@ from types import AsyncGeneratorType, GeneratorType, MethodType
 from typing import Any, Concatenate, Self, TypedDict, Unpack, get_args, overload
 
 import msgspec
+lazy from pydantic import TypeAdapter
 
 from treadle.core._errors import ConfigError
 from treadle.core._events import Effect
@@ -200,8 +201,6 @@ class Tool[**P, R]:
             hint = self.return_hint()
             if hint is Any or hint is type(plain):
                 return plain
-            from pydantic import TypeAdapter
-
             return TypeAdapter(hint).validate_json(json_text, strict=False, by_name=True)
         except Exception:  # the code may have changed since the result was stored
             return plain
